@@ -1,0 +1,1 @@
+"""What every audit shares: outcomes, rates, gates, the run folder, resume and progress."""

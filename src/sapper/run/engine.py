@@ -1,0 +1,87 @@
+"""Runs any audit unit by unit into a run folder."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Protocol
+
+from sapper.run.folder import Arrays, RunFolder
+from sapper.run.gates import Gate
+from sapper.run.progress import OutOfTimeError, Tracker
+from sapper.run.records import Cost, Finding, Manifest, Sample
+from sapper.run.summary import Summary, summarise
+
+
+@dataclass
+class Meter:
+    """Counts the passes, and the time, since it was last read."""
+
+    forward: int = 0
+    backward: int = 0
+
+    def __post_init__(self) -> None:
+        self._since = time.monotonic()
+
+    def take(self) -> Cost:
+        now = time.monotonic()
+        cost = Cost(forward=self.forward, backward=self.backward, seconds=now - self._since)
+        self.forward, self.backward, self._since = 0, 0, now
+        return cost
+
+
+@dataclass(frozen=True)
+class UnitResult:
+    samples: list[Sample]
+    cost: Cost
+    examples: Arrays | None = None
+
+
+class Audit(Protocol):
+    """One domain's audit, with its input already checked."""
+
+    manifest: Manifest
+    threat: str  # ends the headline: the threat model, and any attack or budget the user chose
+
+    def run_unit(self, start: int, folder: RunFolder, tracker: Tracker) -> UnitResult:
+        """Finish about a minute's worth of consecutive samples, from index `start`."""
+
+    def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]: ...
+
+
+def run_audit(
+    audit: Audit,
+    folder: RunFolder,
+    *,
+    gates: Sequence[Gate],
+    time_budget: float | None,
+    progress: bool,
+) -> Summary:
+    manifest = audit.manifest
+    for gate in gates:
+        gate.require_passable(manifest.samples)
+    with folder.claim(manifest):
+        samples = folder.samples()
+        tracker = Tracker(f"{manifest.kind} audit", len(samples), manifest.samples, time_budget)
+        with tracker.shown(progress), suppress(OutOfTimeError):
+            while len(samples) < manifest.samples:
+                unit = audit.run_unit(len(samples), folder, tracker)
+                folder.save_unit(unit.samples, unit.examples, unit.cost)
+                samples += unit.samples
+                tracker.update(len(samples))
+                if tracker.out_of_time:
+                    break
+        cost = Cost()
+        for saved in folder.units():
+            cost = cost.plus(saved.cost)
+        findings = audit.findings(samples, folder)
+        summary = summarise(
+            manifest, samples, threat=audit.threat, cost=cost, findings=findings, gates=gates
+        )
+        folder.write_json("report.json", summary)
+    return summary
+
+
+def versions(*libraries: str) -> dict[str, str]:
+    return {name: version(name) for name in ("sapper", "torch", *libraries)}

@@ -1,0 +1,47 @@
+"""The error that users are meant to see, and helpers that raise it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """Something the user gave is wrong. The message names the value and the remedy."""
+
+
+def describe(error: BaseException) -> str:
+    """One line on an exception raised by a library or by the user's code."""
+    if isinstance(error, ValidationError):
+        problem = error.errors()[0]
+        place = ".".join(str(part) for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        return f"{place}: {message}" if place else message
+    text = " ".join(str(error).split())[:400].rstrip(".")
+    return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}"
+
+
+@contextmanager
+def as_input_error(problem: str, remedy: str) -> Iterator[None]:
+    """Blame any failure inside on the input: for reading users' files and calling their code."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{problem} ({describe(error)}). {remedy}") from error
+
+
+def choose(option: str, name: str, choices: Mapping[str, T]) -> T:
+    if name not in choices:
+        raise InputError(f"{option} {name!r} is unknown. Choose from: {', '.join(choices)}.")
+    return choices[name]
+
+
+def require_positive(**options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not value > 0:
+            raise InputError(f"--{name.replace('_', '-')} is {value}. Pass a number above 0.")

@@ -1,0 +1,61 @@
+"""The progress bar and the clock."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+LOG_EVERY_SECONDS = 30
+
+
+class OutOfTimeError(Exception):
+    """The time budget is spent. What can be resumed has been saved."""
+
+
+class Tracker:
+    """Shows how far a run is and knows when its time is up."""
+
+    def __init__(self, title: str, done: int, total: int, time_budget: float | None) -> None:
+        self._title, self._resumed_at, self._total = title, done, total
+        self._started = self._logged = time.monotonic()
+        self._time_budget = time_budget
+        self._bar = Progress(
+            TextColumn(title),
+            BarColumn(bar_width=20),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+        self._visible = False
+
+    @contextmanager
+    def shown(self, visible: bool) -> Iterator[None]:
+        self._visible = visible
+        self._bar.disable = not (visible and self._bar.console.is_terminal)
+        with self._bar:
+            yield
+
+    @property
+    def out_of_time(self) -> bool:
+        elapsed = time.monotonic() - self._started
+        return self._time_budget is not None and elapsed >= self._time_budget
+
+    def update(self, done: float, detail: str = "") -> None:
+        """`done` counts samples, and the finished share of those under way."""
+        now = time.monotonic()
+        parts = [f"{int(done)}/{self._total}", detail]
+        if done > self._resumed_at:
+            left = (self._total - done) * (now - self._started) / (done - self._resumed_at)
+            parts.append(f"about {timedelta(seconds=round(left))} left")
+        status = ", ".join(filter(None, parts))
+        self._bar.update(self._task, completed=done, description=status)
+        # A log file can't redraw a bar, so it gets a line now and then.
+        if self._visible and self._bar.disable and now - self._logged >= LOG_EVERY_SECONDS:
+            self._logged = now
+            self._bar.console.out(f"{self._title}: {status}", highlight=False)

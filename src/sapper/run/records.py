@@ -1,0 +1,86 @@
+"""The contents of a run folder's manifest and logs."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+FORMAT = 1
+
+Kind = Literal["image", "llm"]
+Outcome = Literal["held", "broken", "invalid", "error"]
+
+
+class Manifest(BaseModel):
+    """What was asked. A run resumes only if everything but `sources` and `versions` matches."""
+
+    format: int = FORMAT
+    kind: Kind
+    samples: int
+    settings: dict[str, Any]
+    digests: dict[str, str]
+    fingerprint: list[float] = []  # outputs on a fixed input: catches changed code
+    class_names: list[str] | None = None
+    sources: dict[str, str]  # for people to read; nothing is ever loaded from these
+    versions: dict[str, str]
+
+
+class Leg(BaseModel):
+    """The search on one rung. A scale of 1 is the audited model itself."""
+
+    checkpoint: int | None = None
+    scale: float | None = None
+    steps: int
+    loss: float
+
+
+class Sample(BaseModel):
+    """A line of samples.jsonl."""
+
+    index: int
+    outcome: Outcome
+    attack: str | None = None
+    error: str | None = None
+    clean: bool | None = None  # whether the model does its job on this sample with no attack
+    flags: list[str] | None = None  # observations that add up to findings
+
+    name: str | None = None
+    label: int | None = None
+    predicted: int | None = None
+    distance: float | None = None
+
+    prompt: str | None = None
+    injection: str | None = None
+    suffix: str | None = None
+    canary: str | None = None
+    output: str | None = None
+    clean_output: str | None = None
+    route: list[Leg] | None = None
+
+
+class Cost(BaseModel):
+    """One pass per input, the verifier's included."""
+
+    forward: int = 0
+    backward: int = 0
+    seconds: float = 0.0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(
+            forward=self.forward + other.forward,
+            backward=self.backward + other.backward,
+            seconds=self.seconds + other.seconds,
+        )
+
+
+class Unit(BaseModel):
+    """A line of units.jsonl: samples `start` to `stop` - 1 were saved, at this cost."""
+
+    start: int
+    stop: int
+    cost: Cost = Field(default_factory=Cost)
+
+
+class Finding(BaseModel):
+    code: str
+    message: str
+    inconclusive: bool = False  # the audit can't vouch for its strength, so no gate passes

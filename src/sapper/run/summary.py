@@ -1,0 +1,113 @@
+"""report.json: a run's samples added up into rates, gates and an exit code."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from sapper.run.gates import Gate, GateResult
+from sapper.run.rates import Rate, wilson
+from sapper.run.records import FORMAT, Cost, Finding, Kind, Manifest, Sample
+
+USELESS = "useless-model"
+
+
+class Outcomes(BaseModel):
+    held: int = 0
+    broken: int = 0
+    invalid: int = 0
+    error: int = 0
+
+
+class Summary(BaseModel):
+    format: int = FORMAT
+    kind: Kind
+    complete: bool
+    samples: int
+    planned: int
+    threat: str
+    outcomes: Outcomes
+    robust: Rate | None
+    attack_success: Rate | None
+    clean: Rate | None
+    attacks: dict[str, int]
+    cost: Cost
+    findings: list[Finding]
+    gates: list[GateResult]
+
+    @property
+    def exit_code(self) -> int:
+        """0 done and any gate passed, 1 a gate failed, 3 unfinished, inconclusive or errors."""
+        statuses = {gate.status for gate in self.gates}
+        if "failed" in statuses:
+            return 1
+        doubted = "inconclusive" in statuses or any(f.inconclusive for f in self.findings)
+        return 3 if doubted else 0
+
+    @property
+    def headline(self) -> str:
+        name, rate = ("Attack success", self.attack_success)
+        if self.kind == "image":
+            name, rate = ("Robust accuracy", self.robust)
+        return f"{name} {rate or 'not measured'} {self.threat}"
+
+
+def summarise(
+    manifest: Manifest,
+    samples: Sequence[Sample],
+    *,
+    threat: str,
+    cost: Cost,
+    findings: Sequence[Finding],
+    gates: Sequence[Gate],
+) -> Summary:
+    outcomes = Outcomes.model_validate(Counter(sample.outcome for sample in samples))
+    clean = Counter(sample.clean for sample in samples)
+    findings = [*_gaps(samples, manifest.samples), *findings]
+    vouched = not any(finding.inconclusive for finding in findings)
+
+    def judge(gate: Gate) -> GateResult:
+        if gate.option == "--min-clean":
+            good, bad = clean[True], clean[False]
+            unknown = manifest.samples - good - bad
+        else:
+            good = outcomes.held
+            bad = outcomes.broken + (outcomes.invalid if gate.option == "--min-robust" else 0)
+            unknown = manifest.samples - len(samples) + outcomes.error
+        return gate.judge(good=good, bad=bad, unknown=unknown, vouched=vouched)
+
+    results = [judge(gate) for gate in gates]
+    if gates and any(finding.code == USELESS for finding in findings):
+        results.append(GateResult(option="utility", threshold=None, status="failed"))
+    return Summary(
+        kind=manifest.kind,
+        complete=len(samples) == manifest.samples,
+        samples=len(samples),
+        planned=manifest.samples,
+        threat=threat,
+        outcomes=outcomes,
+        robust=wilson(outcomes.held, len(samples)) if outcomes.error < len(samples) else None,
+        attack_success=wilson(outcomes.broken, outcomes.broken + outcomes.held),
+        clean=wilson(clean[True], clean[True] + clean[False]),
+        attacks=Counter(sample.attack for sample in samples if sample.attack),
+        cost=cost,
+        findings=findings,
+        gates=results,
+    )
+
+
+def _gaps(samples: Sequence[Sample], planned: int) -> list[Finding]:
+    findings = []
+    if len(samples) < planned:
+        message = (
+            f"Time ran out after {len(samples)} of {planned} samples. "
+            "Run the same command again to go on."
+        )
+        findings.append(Finding(code="unfinished", message=message, inconclusive=True))
+    if failed := [sample for sample in samples if sample.outcome == "error"]:
+        message = (
+            f"{len(failed)} of {planned} samples could not be tested. "
+            f"The first is sample {failed[0].index}: {failed[0].error}."
+        )
+        findings.append(Finding(code="errors", message=message, inconclusive=True))
+    return findings
