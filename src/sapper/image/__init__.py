@@ -1,0 +1,1 @@
+"""Evasion audits of image classifiers."""
