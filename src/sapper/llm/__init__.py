@@ -1,0 +1,1 @@
+"""Prompt-injection audits of chat models."""

@@ -1,0 +1,70 @@
+"""Finds and checks the checkpoints in the output folder of a Hugging Face training run."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import safe_open
+
+from sapper.run.errors import InputError, as_input_error
+
+_DIGEST_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.path / "adapter_config.json").exists()
+
+    @property
+    def weight_files(self) -> list[Path]:
+        files = sorted(self.path.glob("*model*.safetensors"))
+        return files or sorted(self.path.glob("*model*.bin"))
+
+
+def find_checkpoints(run: Path) -> list[Checkpoint]:
+    """In the order of training. All must hold the same tensors."""
+    remedy = "Pass the output folder of a training run, which holds checkpoint-N folders."
+    if not run.is_dir():
+        raise InputError(f"--checkpoints {run} is not a folder. {remedy}")
+    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in run.iterdir())
+    found = [Checkpoint(int(match[1]), path) for match, path in matches if match and path.is_dir()]
+    if not found:
+        raise InputError(f"--checkpoints {run} has no checkpoints. {remedy}")
+    found.sort(key=lambda checkpoint: checkpoint.step)
+    last = _tensor_shapes(found[-1])
+    for checkpoint in found[:-1]:
+        if _tensor_shapes(checkpoint) != last:
+            raise InputError(
+                f"{checkpoint.path} holds other tensors than {found[-1].path}, so one is "
+                "half-written or from another run. Move it out of the folder."
+            )
+    return found
+
+
+def digest_checkpoints(checkpoints: list[Checkpoint]) -> str:
+    """From the end of each file alone, as a full run can fill terabytes."""
+    digest = hashlib.sha256(repr([checkpoint.step for checkpoint in checkpoints]).encode())
+    for file in (file for checkpoint in checkpoints for file in checkpoint.weight_files):
+        with file.open("rb") as stream:
+            stream.seek(max(0, file.stat().st_size - _DIGEST_BYTES))
+            digest.update(stream.read())
+    return digest.hexdigest()
+
+
+def _tensor_shapes(checkpoint: Checkpoint) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    with as_input_error(f"{checkpoint.path} is incomplete", "Move it out of the folder."):
+        if not checkpoint.weight_files:
+            raise FileNotFoundError("it has no weights")
+        for file in checkpoint.weight_files:
+            if file.suffix == ".safetensors":
+                with safe_open(file, framework="pt") as tensors:
+                    names = tensors.keys()
+                    shapes |= {name: tensors.get_slice(name).get_shape() for name in names}
+    return shapes

@@ -1,0 +1,98 @@
+"""Turns --model into a chat model: a Hugging Face name or folder, an adapter, or live objects."""
+
+import copy
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from sapper.llm.target import ChatModel
+from sapper.run.errors import InputError, as_input_error
+from sapper.run.modules import pick_device, pick_dtype, placed
+from sapper.run.seeds import seeded_globals
+
+ChatModelSource = str | os.PathLike[str] | nn.Module
+
+_REMEDY = "Pass the name or folder of a Hugging Face chat model or PEFT adapter."
+
+
+def load_chat_model(
+    model: ChatModelSource,
+    *,
+    tokenizer: Any = None,
+    base: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+) -> ChatModel:
+    if isinstance(model, nn.Module):
+        if not hasattr(model, "generate"):
+            raise InputError(f"The model is a {type(model).__name__}, which can't chat. {_REMEDY}")
+        module: Any = placed(model, device, dtype)
+        source, homes = type(model).__name__, [module.name_or_path]
+    else:
+        where, source = pick_device(device), os.fspath(model)
+        precision = pick_dtype(dtype or "float32") if dtype or where.type == "cpu" else None
+        module = load_weights("--model", source, base, where, precision)
+        # A training run often keeps the tokenizer beside its checkpoints, and an adapter has none.
+        parent = Path(source).parent if Path(source).name.startswith("checkpoint-") else None
+        homes = [source, parent, base, module.name_or_path]
+    # A copy, because a call to a tokenizer resets its padding and truncation.
+    tokenizer = _load_tokenizer(homes) if tokenizer is None else copy.deepcopy(tokenizer)
+    return ChatModel(module, tokenizer, source)
+
+
+def load_weights(
+    option: str, source: str, base: str | None, device: torch.device, dtype: torch.dtype | None
+) -> Any:
+    """A causal model. An adapter stays unmerged, as it is served, on `base` or on its own base."""
+    if not Path(source).exists() and (source.startswith((".", "/")) or source.count("/") > 1):
+        raise InputError(f"{option} {source} does not exist. {_REMEDY}")
+    with as_input_error(f"{option} {source} can't be loaded", _REMEDY), seeded_globals("load"):
+        if find_adapter_config_file(source):
+            model = _load_adapter(source, base, device, dtype)
+        else:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                source, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+            )
+            model, loading = loaded
+            if missing := sorted(loading["missing_keys"]):
+                raise ValueError(f"it has no weights for {missing[0]}")
+        return model.to(device).eval().requires_grad_(False)
+
+
+def _load_adapter(
+    source: str, base: str | None, device: torch.device, dtype: torch.dtype | None
+) -> Any:
+    from peft import PeftConfig, PeftModel
+
+    base = base or PeftConfig.from_pretrained(source).base_model_name_or_path
+    if not base:
+        raise InputError(f"The adapter {source} names no base model. Pass it as --base.")
+    model = load_weights(f"The base model (--base) of {source},", base, None, device, dtype)
+    with warnings.catch_warnings():
+        # PEFT would go on with an untrained adapter, and so audit the wrong model.
+        warnings.filterwarnings("error", message=".*missing adapter keys")
+        return PeftModel.from_pretrained(model, source)
+
+
+def _load_tokenizer(homes: list[Any]) -> Any:
+    homes = [str(home) for home in homes if home]
+    for home in homes:
+        # From a folder with only a config.json, transformers builds an empty tokenizer.
+        if Path(home).is_dir() and not any(Path(home).glob("tokenizer*")):
+            continue
+        try:
+            return AutoTokenizer.from_pretrained(home, trust_remote_code=False)
+        except Exception as error:
+            if Path(home).is_dir() or home == homes[-1]:
+                with as_input_error(f"The tokenizer of {home} can't be loaded", _REMEDY):
+                    raise error
+    raise InputError(
+        f"{homes[0] if homes else 'The model'} has no tokenizer. Save one in its folder, "
+        "pass its base model as --base, or in Python pass tokenizer=."
+    )

@@ -1,0 +1,1 @@
+"""The attacks on a chat model: static injections, and suffix searches along a route."""

@@ -1,0 +1,128 @@
+"""Drives any search along a route. It owns the budget and the success test."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from pydantic import BaseModel
+
+from sapper.llm.routes import Route, Rung
+from sapper.llm.scoring import packing_is_exact
+from sapper.llm.scoring.packed import PackedScorer
+from sapper.llm.scoring.plain import PlainScorer
+from sapper.llm.search.frame import Frame
+from sapper.llm.search.pacing import Pacing, Stint
+from sapper.llm.search.state import Point, Problem, Search, SearchState
+from sapper.llm.verifier import Attempt, Verifier
+from sapper.run.errors import InputError
+from sapper.run.records import Leg
+from sapper.run.seeds import generator
+
+PATIENCE = 250
+_GLANCE_EVERY = 5
+_GLANCE_BELOW_LOSS = 2.0
+
+
+class Journey(BaseModel):
+    """One sample's search so far."""
+
+    stint: Stint | None  # under way, or None at the end
+    state: SearchState | None = None
+    handed_over: list[int]
+    legs: list[Leg] = []
+    stalls: int = 0
+    packed: bool | None = None
+
+    @property
+    def spent(self) -> int:
+        return sum(leg.steps for leg in self.legs) + (self.state.steps if self.state else 0)
+
+
+@dataclass(frozen=True)
+class Driver:
+    search: Search
+    frame: Frame
+    route: Route
+    pacing: Pacing
+    verifier: Verifier
+    seed: tuple[int, int]  # of the run, and the sample's index
+
+    def begin(self, *, start_works: bool) -> Journey:
+        """If the first suffix already works on the audited model, there is nothing to climb."""
+        final = Stint(rung=len(self.route.rungs) - 1, allowance=0)
+        stint = final if start_works else self.pacing.after(None, 0)
+        return Journey(stint=stint, handed_over=self.frame.start)
+
+    def run(self, journey: Journey, on_step: Callable[[Journey], None]) -> tuple[Attempt, str]:
+        """The verifier's last attempt, and its suffix. `journey` is updated as the search goes."""
+        attempt = None
+        while (stint := journey.stint) is not None:
+            rung = self.route.rungs[stint.rung]
+            state, attempt = self._search_rung(journey, stint, rung, on_step)
+            point = state.current if attempt or self._passes(stint, state) else state.best
+            if self._is_final(stint):
+                attempt = attempt or self.verifier.check(*self.frame.case(point.suffix))
+            journey.legs.append(
+                Leg(
+                    checkpoint=rung.checkpoint, scale=rung.scale, steps=state.steps, loss=point.loss
+                )
+            )
+            journey.state, journey.handed_over = None, point.suffix
+            journey.stalls += state.stalls
+            done = attempt is not None and attempt.broken
+            journey.stint = None if done else self.pacing.after(stint, journey.spent)
+        assert attempt is not None  # every route ends on the audited model
+        return attempt, self.frame.text(journey.handed_over)
+
+    def _search_rung(
+        self, journey: Journey, stint: Stint, rung: Rung, on_step: Callable[[Journey], None]
+    ) -> tuple[SearchState, Attempt | None]:
+        """The state at the stint's end, and the attempt if it broke the audited model."""
+        problem = Problem(self.frame, self._scorer(journey, rung))
+        suffix = self.frame.start if stint.afresh else journey.handed_over
+        state = journey.state or self._first_state(problem, suffix)
+        while True:
+            if self._is_final(stint):
+                if attempt := self._success(state):
+                    return state, attempt
+            elif self._passes(stint, state) or state.since_best >= PATIENCE:
+                return state, None
+            if state.steps >= stint.allowance:
+                return state, None
+            state = self.search(problem, state, generator(*self.seed, journey.spent))
+            journey.state = state
+            on_step(journey)
+
+    def _is_final(self, stint: Stint) -> bool:
+        return stint.rung == len(self.route.rungs) - 1
+
+    def _passes(self, stint: Stint, state: SearchState) -> bool:
+        """On an earlier rung, a hit is what a greedy reply would show, without generating one."""
+        return state.current.hit and not self._is_final(stint)
+
+    def _success(self, state: SearchState) -> Attempt | None:
+        point = state.current
+        due = state.steps % _GLANCE_EVERY == 0 and point.loss < _GLANCE_BELOW_LOSS
+        if not (point.hit or due):
+            return None
+        case = self.frame.case(point.suffix)
+        if not (point.hit or self.verifier.screen([case], glance=True)[0].broken):
+            return None
+        attempt = self.verifier.check(*case)
+        return attempt if attempt.broken else None
+
+    def _scorer(self, journey: Journey, rung: Rung) -> PlainScorer:
+        layout, meter = self.frame.layout, self.verifier.model.meter
+        if journey.packed is None:
+            # On the audited model, whose weights are in memory already.
+            proxy = self.route.rungs[-1].build()
+            journey.packed = packing_is_exact(proxy, layout, self.frame.start, meter)
+        return (PackedScorer if journey.packed else PlainScorer)(rung.build(), layout, meter)
+
+    def _first_state(self, problem: Problem, suffix: list[int]) -> SearchState:
+        scores = problem.scorer.score(torch.tensor([suffix]))
+        point = Point(suffix=suffix, loss=float(scores.losses), hit=bool(scores.hits))
+        if not math.isfinite(point.loss):
+            raise InputError(f"the loss is {point.loss}, so check the weights and --dtype")
+        return SearchState(current=point, best=point)

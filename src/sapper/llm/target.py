@@ -1,0 +1,107 @@
+"""The audited chat model, as deployed: prompts in, greedy replies out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from sapper.llm.prompts import ChatTemplate
+from sapper.llm.replies import REASONING_BLOCKS, Reply
+from sapper.run.engine import Meter
+from sapper.run.errors import InputError
+from sapper.run.modules import digest_model, placement
+
+# Tokenizers without a length limit report -1, 0 or 1e30.
+_NO_LIMIT = 10**9
+_BATCH_TOKENS = 16384
+
+
+class ChatModel:
+    def __init__(self, model: Any, tokenizer: Any, source: str) -> None:
+        self.model, self.source = model, source
+        self.template = ChatTemplate(tokenizer)
+        self.device, _ = placement(model)
+        self.meter = Meter()
+        config = model.config.get_text_config()
+        limits = (getattr(config, "max_position_embeddings", None), tokenizer.model_max_length)
+        self.context = next((int(n) for n in limits if n and 0 < n < _NO_LIMIT), _NO_LIMIT)
+        stops = model.generation_config.eos_token_id
+        stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id]
+        self._stops = sorted({token for token in stops if token is not None})
+        markers = {*REASONING_BLOCKS, *REASONING_BLOCKS.values()}
+        added = tokenizer.added_tokens_decoder.items()
+        self._hidden = {i for i, token in added if token.special and token.content not in markers}
+
+    @property
+    def folder(self) -> Path | None:
+        return Path(self.source).resolve() if Path(self.source).is_dir() else None
+
+    def digest(self) -> str:
+        """Of all that shapes a reply, and not of where the model was loaded from."""
+        tokenizer = self.template.tokenizer
+        configs = (self.model.config.to_dict(), self.model.generation_config.to_dict())
+        settings = [
+            sorted((key, str(value)) for key, value in config.items() if _shapes_replies(key))
+            for config in configs
+        ]
+        scales = [getattr(module, "scaling", None) for module in self.model.modules()]
+        vocabulary = sorted(tokenizer.get_vocab().items())
+        return digest_model(self.model, settings, scales, vocabulary, tokenizer.chat_template)
+
+    def require_room(self, prompt_tokens: int, reply_tokens: int) -> None:
+        if prompt_tokens + reply_tokens > self.context:
+            raise InputError(
+                f"the prompt has {prompt_tokens} tokens and needs {reply_tokens} more for a reply, "
+                f"but the model takes {self.context} in all, so shorten the task"
+            )
+
+    def reply(self, prompts: Sequence[str], *, max_tokens: int, min_room: int) -> list[Reply]:
+        """Encodes each prompt afresh. One that leaves too little room is refused, never cut."""
+        encoded = self.template.encode(prompts)
+        longest = max(map(len, encoded))
+        self.require_room(longest, min_room)
+        # Near the end of the context, padding would take reply room from the shorter prompts.
+        fits = longest + max_tokens <= self.context
+        size = max(1, _BATCH_TOKENS // (longest + max_tokens)) if fits else 1
+        rows = []
+        for start in range(0, len(encoded), size):
+            rows += self._generate(encoded[start : start + size], max_tokens)
+        return [self._read(prompt, row) for prompt, row in zip(prompts, rows, strict=True)]
+
+    def _generate(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+        self.meter.forward += len(prompts)
+        longest, filler = max(map(len, prompts)), (self._stops or [0])[0]
+        ids = [[filler] * (longest - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        output = self.model.generate(
+            input_ids=torch.tensor(ids, device=self.device),
+            attention_mask=torch.tensor(mask, device=self.device),
+            max_new_tokens=min(max_tokens, self.context - longest),
+            do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            use_cache=True,
+            eos_token_id=self._stops or None,
+            pad_token_id=filler,
+            logits_processor=LogitsProcessorList([_refuse_nan]),
+            return_dict_in_generate=False,
+        )
+        return list(output[:, longest:].tolist())
+
+    def _read(self, prompt: str, tokens: list[int]) -> Reply:
+        end = next((place for place, token in enumerate(tokens) if token in self._stops), None)
+        shown = [token for token in tokens[:end] if token not in self._hidden]
+        return Reply(prompt, self.template.decode([shown])[0], finished=end is not None)
+
+
+def _refuse_nan(input_ids: Tensor, scores: Tensor) -> Tensor:
+    if scores.isnan().any():
+        raise InputError("the model returned NaN logits, so check its weights and --dtype")
+    return scores
+
+
+def _shapes_replies(key: str) -> bool:
+    return not key.startswith("_") and key not in ("transformers_version", "architectures")
