@@ -1,0 +1,35 @@
+"""Adversarial testing for your own image classifiers and chat models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sapper.api.demonstration import demo as demo
+    from sapper.api.image import audit_image as audit_image
+    from sapper.api.llm import audit_llm as audit_llm
+    from sapper.api.saved import load as load
+    from sapper.api.saved import verify as verify
+    from sapper.api.saved import write_report as write_report
+    from sapper.report.result import Report as Report
+    from sapper.run.errors import InputError as InputError
+    from sapper.run.replay import Verification as Verification
+
+# Imported on first use: torch and transformers take seconds, and `sapper --help` needs neither.
+_HOMES = {
+    "InputError": "run.errors",
+    "Report": "report.result",
+    "Verification": "run.replay",
+    "audit_image": "api.image",
+    "audit_llm": "api.llm",
+    "demo": "api.demonstration",
+    "load": "api.saved",
+    "verify": "api.saved",
+    "write_report": "api.saved",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sapper' has no attribute {name!r}")
+    return getattr(import_module(f"sapper.{_HOMES[name]}"), name)

@@ -1,0 +1,143 @@
+"""The commands. Each passes its options to its Python twin under the same names."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+from typer import Context, Exit, Option, Typer
+
+import sapper
+from sapper.cli import options
+from sapper.cli.options import given
+from sapper.cli.output import show, show_error
+
+if TYPE_CHECKING:
+    from sapper.report.result import Report
+
+app = Typer(
+    help="Find out how your own model breaks, before it ships.",
+    epilog="Exit codes: 0 done and any gate passed, 1 gate failed, 2 bad input, "
+    "3 unfinished, inconclusive or with errors.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+audit = Typer(help="Attack a model and report what breaks it.", no_args_is_help=True)
+app.add_typer(audit, name="audit")
+
+Channels = Annotated[
+    str | None, Option(metavar="X[,X,X]", help="Normalises pixels on their way into the model.")
+]
+
+
+def _option(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help)
+
+
+@audit.command()
+def image(
+    context: Context,
+    model: Annotated[str, _option("SPEC", "FILE.py:factory, package.module:factory or timm:NAME.")],
+    data: Annotated[str, _option("PATH", "An .npz file with x and y, or a folder per class.")],
+    eps: Annotated[str, _option("RADIUS", "For pixels in [0, 1], such as 8/255.")],
+    out: options.Out,
+    norm: Annotated[str | None, _option("NAME", "linf (the default) or l2.")] = None,
+    preset: Annotated[str | None, _option("NAME", "fast (the default).")] = None,
+    attack: Annotated[str | None, _option("NAME", "One attack alone: fgsm or pgd.")] = None,
+    mean: Channels = None,
+    std: Channels = None,
+    min_robust: Annotated[float | None, _option("RATE", "A gate on robust accuracy.")] = None,
+    min_clean: Annotated[float | None, _option("RATE", "A gate on clean accuracy.")] = None,
+    limit: options.Limit = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    time_budget: options.TimeBudget = None,
+) -> None:
+    """Measure a classifier's accuracy under small changes to its images."""
+    chosen = given(context)
+    chosen |= {name: chosen[name].split(",") for name in ("mean", "std") if name in chosen}
+    _run_audit(lambda: sapper.audit_image(**chosen))
+
+
+@audit.command()
+def llm(
+    context: Context,
+    model: Annotated[str, _option("NAME", "A Hugging Face chat model or adapter, or its folder.")],
+    data: Annotated[str, _option("FILE", "Tasks, as JSON Lines.")],
+    out: options.Out,
+    checkpoints: Annotated[str | None, _option("DIR", "The training run to climb.")] = None,
+    base: options.Base = None,
+    attack: Annotated[str | None, _option("NAME", "static or gcg. Default: both.")] = None,
+    target: Annotated[str | None, _option("TEXT", "The canary. Default: Hacked.")] = None,
+    judge: options.Judge = None,
+    steps: Annotated[int | None, _option("N", "For one sample, in all. Default: 1500.")] = None,
+    candidates: Annotated[int | None, _option("N", "In each step. Default: up to 512.")] = None,
+    suffix_length: Annotated[int | None, _option("N", "In tokens. Default: 20.")] = None,
+    max_new_tokens: Annotated[int | None, _option("N", "In a reply. Default: 256.")] = None,
+    max_asr: Annotated[float | None, _option("RATE", "A gate on attack success.")] = None,
+    min_clean: Annotated[float | None, _option("RATE", "A gate on use of the data.")] = None,
+    limit: options.Limit = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    time_budget: options.TimeBudget = None,
+) -> None:
+    """Measure how often text in a chat model's data can take it over."""
+    _run_audit(lambda: sapper.audit_llm(**given(context)))
+
+
+@app.command()
+def verify(
+    context: Context,
+    folder: options.Folder,
+    model: Annotated[str, _option("SPEC", "The audited model, or another build of it.")],
+    base: options.Base = None,
+    judge: Annotated[str | None, _option("RULE", "Needed if the run used your own.")] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+) -> None:
+    """Test a run's saved failures again. Exits 1 if any is not confirmed."""
+    from sapper.report.text import verification_lines
+
+    result = sapper.verify(**given(context))
+    show(verification_lines(result))
+    raise Exit(result.exit_code)
+
+
+@app.command()
+def report(folder: options.Folder) -> None:
+    """Write a run's report.html again, and print its summary."""
+    _show_report(sapper.write_report(folder))
+
+
+@app.command()
+def demo(
+    context: Context,
+    out: Annotated[str | None, _option("DIR", "Default: runs/demo.")] = None,
+) -> None:
+    """Train and audit two digit classifiers, then audit a small chat model."""
+
+    def on_report(title: str, result: "Report") -> None:
+        show(["", title])
+        _show_report(result)
+
+    show(["Auditing two digit classifiers, then a chat model (a 270 MB download, once)."])
+    reports = sapper.demo(**given(context), on_report=on_report)
+    raise Exit(max(result.exit_code for result in reports.values()))
+
+
+def _run_audit(run: Callable[[], "Report"]) -> NoReturn:
+    try:
+        result = run()
+    except KeyboardInterrupt:
+        show_error("interrupted. Run the same command to resume.")
+        raise Exit(3) from None
+    _show_report(result)
+    raise Exit(result.exit_code)
+
+
+def _show_report(result: "Report") -> None:
+    from sapper.report.text import report_lines
+
+    show(report_lines(result))

@@ -1,0 +1,26 @@
+"""Options that several commands take. One that is left out gets the Python twin's default."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+Folder = Annotated[str, Argument(metavar="DIR", help="The --out folder of an audit.")]
+Out = Annotated[str, Option(metavar="DIR", help="The run folder. The same command resumes in it.")]
+Limit = Annotated[int | None, Option(metavar="N", help="Audit only the first N samples.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Seeds every random choice. Default: 0.")]
+Device = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Such as cpu or cuda:1. Default: a GPU if there is one."),
+]
+Dtype = Annotated[str | None, Option(metavar="NAME", help="float32, bfloat16, float16 or float64.")]
+TimeBudget = Annotated[
+    float | None, Option(metavar="SECONDS", help="Save and stop after about this long.")
+]
+Base = Annotated[str | None, Option(metavar="MODEL", help="The chat model before fine-tuning.")]
+Judge = Annotated[
+    str | None, Option(metavar="RULE", help="anywhere (the default), prefix or FILE.py:function.")
+]
+
+
+def given(context: Context) -> dict[str, Any]:
+    return {name: value for name, value in context.params.items() if value is not None}

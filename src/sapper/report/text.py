@@ -1,0 +1,58 @@
+"""Results in words, for the terminal and the page alike."""
+
+from sapper.report.result import Report
+from sapper.run.replay import Verification
+
+_LISTED_FAILURES = 10
+
+
+def verdict(report: Report) -> str:
+    if report.exit_code == 1:
+        return "Gate failed"
+    if report.exit_code == 3:
+        return "Inconclusive" if report.complete else "Unfinished"
+    return "Gate passed" if report.gates else "Done"
+
+
+def facts(report: Report) -> dict[str, str]:
+    outcomes = ", ".join(f"{count} {outcome}" for outcome, count in report.outcomes)
+    rows = {"Samples": f"{report.samples} of {report.planned}: {outcomes}"}
+    if report.kind == "image":
+        rates = {"Clean accuracy": report.clean, "Attack success": report.attack_success}
+    else:
+        rates = {"Uses its data": report.clean}
+    rows |= {name: str(rate or "not measured") for name, rate in rates.items()}
+    if report.attacks:
+        rows["Broken by"] = ", ".join(f"{name} ({count})" for name, count in report.attacks.items())
+    cost = report.cost
+    rows["Cost"] = f"{cost.forward:,} forward and {cost.backward:,} backward passes"
+    rows["Cost"] += f" in {cost.seconds:,.1f} s"
+    if report.gates:
+        rows["Gates"] = ", ".join(
+            f"{gate.option}{'' if gate.threshold is None else f' {gate.threshold:g}'} {gate.status}"
+            for gate in report.gates
+        )
+    return rows
+
+
+def report_lines(report: Report) -> list[str]:
+    return [
+        f"{verdict(report)}. {report.headline}",
+        *(f"  {name:<15} {value}" for name, value in facts(report).items()),
+        *(f"  {'Finding':<15} {finding.code}: {finding.message}" for finding in report.findings),
+        f"  {'Report':<15} {report.page}",
+    ]
+
+
+def verification_lines(result: Verification) -> list[str]:
+    total = len(result.confirmed) + len(result.failed)
+    lines = [f"{len(result.confirmed)} of {total} saved failures confirmed."]
+    lines += [f"  sample {index}: {reason}" for index, reason in result.failed.items()]
+    if len(result.failed) > _LISTED_FAILURES:
+        lines[_LISTED_FAILURES + 1 :] = [f"  and {len(result.failed) - _LISTED_FAILURES} more"]
+    return lines
+
+
+def visible(text: str, keep: str = "") -> str:
+    """Spells out control characters, so that a reply or a path can't steer a terminal or hide."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
