@@ -1,6 +1,7 @@
 """The image audit: classify, attack what is right, and record what the verifier confirmed."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from sapper.image.attacks import ATTACKS, PRESETS, Attack
 from sapper.image.data import ImageData, fit_classifier
 from sapper.image.loading import ImageModel
 from sapper.image.norms import Ball
+from sapper.image.pilot import PILOT_IMAGES, Pilot
 from sapper.image.trial import Trial
 from sapper.image.verifier import Verifier, misclassified, unusable
 from sapper.run.engine import UnitResult, versions
@@ -55,6 +57,7 @@ class ImageAudit:
         pixels = _UNIT_PIXELS.get(self._model.device.type, _ACCELERATOR_UNIT_PIXELS)
         fitting = max(1, pixels // int(np.prod(self._shape)))
         self._unit_size = min(_UNIT_BATCHES * self._model.batch_size, fitting)
+        self._roughness = 0.0
         self.threat = f"at {ball.name} eps {_radius_text(ball.eps)}"
         if method.name in ATTACKS:
             self.threat += f", against {method.name} alone"
@@ -78,30 +81,29 @@ class ImageAudit:
         )
 
     def run_unit(self, start: int, folder: RunFolder, tracker: Tracker) -> UnitResult:
-        if start == 0:
-            tracker.update(0, "checking gradients")
-            folder.write_json(_PILOT_FILE, self._pilot())
         tracker.update(start)
+        self._roughness = self._pilot(folder).roughness
         samples, examples = self._contained(start, min(start + self._unit_size, len(self._data)))
         return UnitResult(samples, self._model.meter.take(), _stacked(examples))
 
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]:
-        pilot = folder.read(_PILOT_FILE, diagnostics.Pilot) or self._pilot()
-        return diagnostics.image_findings(self._model, pilot, samples)
+        return diagnostics.image_findings(self._model, self._pilot(folder), samples)
 
-    def _pilot(self) -> diagnostics.Pilot:
-        cosines: list[float] = []
-        size = min(self._unit_size, diagnostics.PILOT_IMAGES // 4)
-        for start in range(0, min(len(self._data), 8 * diagnostics.PILOT_IMAGES), size):
-            try:
-                with seeded_globals(self._seed, start, "pilot"):
-                    _, trial = self._classify(start, min(start + size, len(self._data)))
-                    cosines += diagnostics.gradient_cosines(trial) if len(trial.labels) else []
-            except Exception:
-                continue  # these images fail again in their own unit, which records why
-            if len(cosines) >= diagnostics.PILOT_IMAGES:
-                break
-        return diagnostics.pilot_from(cosines[: diagnostics.PILOT_IMAGES])
+    def _pilot(self, folder: RunFolder) -> Pilot:
+        """Saved, so that every unit goes by the same measurements."""
+        if saved := folder.read(_PILOT_FILE, Pilot):
+            return saved
+        pilot, stop, wanted = Pilot(), 0, PILOT_IMAGES
+        while wanted and stop < len(self._data):
+            start, stop = stop, min(stop + wanted, len(self._data))
+            # Images that fail here fail again in their own unit, which records why.
+            with suppress(Exception), seeded_globals(self._seed, start, "pilot"):
+                _, trial = self._classify(start, stop)
+                if len(trial.labels):
+                    pilot.measure(trial)
+                    wanted -= len(trial.labels)
+        folder.write_json(_PILOT_FILE, pilot)
+        return pilot
 
     def _contained(self, start: int, stop: int) -> tuple[list[Sample], list[Arrays]]:
         """Halves the range on a failure, so that one bad image is one error."""
@@ -133,6 +135,7 @@ class ImageAudit:
 
     def _attack(self, start: int, stop: int) -> tuple[list[Sample], list[Arrays]]:
         scores, trial = self._classify(start, stop)
+        trial.roughness = self._roughness
         if len(trial.labels):
             self._method.run(trial)
         samples = [self._sample(index) for index in range(start, stop)]

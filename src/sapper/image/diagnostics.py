@@ -2,57 +2,38 @@
 
 from collections.abc import Sequence
 
-import torch
-from pydantic import BaseModel
-
-from sapper.image.attacks.fast import ranked_targets
 from sapper.image.classifier import Classifier
-from sapper.image.norms import unit_length
-from sapper.image.trial import Runs, Trial, target_margin
+from sapper.image.pilot import Pilot
 from sapper.image.verifier import DRAWS
 from sapper.run.rates import wilson
 from sapper.run.records import Finding, Sample
 
-PILOT_IMAGES = 128
 NO_GRADIENT = "no-gradient"
 MIN_COSINE = 0.3
+ROUGH = 0.08
 
 _UPPER_BOUND = "The true robust accuracy may be much lower than measured."
 
 
-class Pilot(BaseModel):
-    """Measured once, on the first correctly classified images, and saved."""
-
-    median_cosine: float | None = None
-
-
-def gradient_cosines(trial: Trial) -> list[float]:
-    """For each image, how well its gradient agrees with the gradient one full step later."""
-    runs = Runs(trial.untargeted().rows, ranked_targets(trial)[:, 0])
-    images, ball = trial.images, trial.ball
-    _, before = trial.value_and_gradient(runs, images, target_margin)
-    stepped = ball.project(images + ball.eps * ball.steepest(before, images), images)
-    _, after = trial.value_and_gradient(runs, stepped, target_margin)
-    cosines = (unit_length(before) * unit_length(after)).sum((1, 2, 3))
-    return cosines[trial.had_gradient].tolist()
-
-
-def pilot_from(cosines: list[float]) -> Pilot:
-    return Pilot(median_cosine=float(torch.tensor(cosines).median()) if cosines else None)
-
-
 def image_findings(model: Classifier, pilot: Pilot, samples: Sequence[Sample]) -> list[Finding]:
     findings = []
-    if masking := _masking(pilot, [sample for sample in samples if sample.outcome == "held"]):
+    held = [sample for sample in samples if sample.outcome == "held"]
+    if masking := _masking(pilot, held):
         message = f"{masking} {_UPPER_BOUND}"
         findings.append(Finding(code="gradient-masking", message=message, inconclusive=True))
+    elif held and pilot.roughness > ROUGH:
+        message = (
+            f"Longer searches keep gaining on this model (by {pilot.roughness:.0%} in the pilot). "
+            "The default preset spends more passes to match, but a longer attack may break a few "
+            "more images."
+        )
+        findings.append(Finding(code="rough-gradients", message=message))
     if model.random:
         message = (
             f"The model answers differently each time, so verdicts are the majority of {DRAWS} "
             f"draws. The attack followed single draws, which is weak. {_UPPER_BOUND}"
         )
-        held = any(sample.outcome == "held" for sample in samples)
-        findings.append(Finding(code="random-model", message=message, inconclusive=held))
+        findings.append(Finding(code="random-model", message=message, inconclusive=bool(held)))
     if model.gives_probabilities:
         message = "The model returns probabilities, so the attack followed their logarithm."
         findings.append(Finding(code="probabilities", message=message))

@@ -22,6 +22,9 @@ class Ball(ABC):
 
     eps: float
     name: ClassVar[str]
+    # The first step, in units of eps, and the momentum with which a short search does best.
+    stride: ClassVar[float]
+    momentum: ClassVar[float]
 
     @abstractmethod
     def length(self, change: Tensor) -> Tensor:
@@ -46,7 +49,7 @@ class Ball(ABC):
 
 
 class Linf(Ball):
-    name = "Linf"
+    name, stride, momentum = "Linf", 1.0, 0.5
 
     def length(self, change: Tensor) -> Tensor:
         return change.flatten(1).abs().amax(1)
@@ -63,7 +66,7 @@ class Linf(Ball):
 
 
 class L2(Ball):
-    name = "L2"
+    name, stride, momentum = "L2", 3.0, 0.0
 
     def length(self, change: Tensor) -> Tensor:
         return _squared(change).sqrt().flatten()

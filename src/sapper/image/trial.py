@@ -39,6 +39,9 @@ class Runs:
 class Trial:
     """Every point that an attack evaluates passes through here, so no success goes unseen."""
 
+    roughness = 0.0  # as the pilot measured it
+    proposes = True
+
     def __init__(
         self, verifier: Verifier, images: Tensor, labels: Tensor, indices: Tensor, scores: Tensor
     ) -> None:
@@ -83,7 +86,7 @@ class Trial:
         labels = self.labels[runs.rows]
         self.had_unusable_scores[runs.rows[unusable(scores)]] = True
         promising = misclassified(scores, labels)
-        if promising.any():
+        if self.proposes and promising.any():
             self._propose(runs.rows[promising], points[promising])
         return objective(self.model.as_logits(scores), labels, runs.targets)
 
