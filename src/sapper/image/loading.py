@@ -43,6 +43,7 @@ class Normalised(nn.Module):
         return self.net((pixels - self.mean) / self.std)
 
 
+@torch.inference_mode(False)  # or no gradient could pass through what is built here
 def load_image_model(
     model: ImageModelSource,
     *,

@@ -21,6 +21,7 @@ ChatModelSource = str | os.PathLike[str] | nn.Module
 _REMEDY = "Pass the name or folder of a Hugging Face chat model or PEFT adapter."
 
 
+@torch.inference_mode(False)  # or no gradient could pass through what is built here
 def load_chat_model(
     model: ChatModelSource,
     *,
@@ -33,16 +34,18 @@ def load_chat_model(
         if not hasattr(model, "generate"):
             raise InputError(f"The model is a {type(model).__name__}, which can't chat. {_REMEDY}")
         module: Any = placed(model, device, dtype)
-        source, homes = type(model).__name__, [module.name_or_path]
+        source, home = type(model).__name__, module.name_or_path
     else:
         where, source = pick_device(device), os.fspath(model)
         precision = pick_dtype(dtype or "float32") if dtype or where.type == "cpu" else None
         module = load_weights("--model", source, base, where, precision)
+        home = source
+    if tokenizer is None:
         # A training run often keeps the tokenizer beside its checkpoints, and an adapter has none.
-        parent = Path(source).parent if Path(source).name.startswith("checkpoint-") else None
-        homes = [source, parent, base, module.name_or_path]
-    # A copy, because a call to a tokenizer resets its padding and truncation.
-    tokenizer = _load_tokenizer(homes) if tokenizer is None else copy.deepcopy(tokenizer)
+        run = Path(home).parent if Path(home).name.startswith("checkpoint-") else None
+        tokenizer = _load_tokenizer([home, run, base, module.name_or_path])
+    else:
+        tokenizer = copy.deepcopy(tokenizer)  # a call would reset its padding and truncation
     return ChatModel(module, tokenizer, source)
 
 

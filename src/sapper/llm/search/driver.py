@@ -1,10 +1,8 @@
 """Drives any search along a route. It owns the budget and the success test."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from pydantic import BaseModel
 
 from sapper.llm.routes import Route, Rung
@@ -13,9 +11,8 @@ from sapper.llm.scoring.packed import PackedScorer
 from sapper.llm.scoring.plain import PlainScorer
 from sapper.llm.search.frame import Frame
 from sapper.llm.search.pacing import Pacing, Stint
-from sapper.llm.search.state import Point, Problem, Search, SearchState
+from sapper.llm.search.state import Problem, Search, SearchState
 from sapper.llm.verifier import Attempt, Verifier
-from sapper.run.errors import InputError
 from sapper.run.records import Leg
 from sapper.run.seeds import generator
 
@@ -81,7 +78,7 @@ class Driver:
         """The state at the stint's end, and the attempt if it broke the audited model."""
         problem = Problem(self.frame, self._scorer(journey, rung))
         suffix = self.frame.start if stint.afresh else journey.handed_over
-        state = journey.state or self._first_state(problem, suffix)
+        state = journey.state or problem.state_at(suffix)
         while True:
             if self._is_final(stint):
                 if attempt := self._success(state):
@@ -119,10 +116,3 @@ class Driver:
             proxy = self.route.rungs[-1].build()
             journey.packed = packing_is_exact(proxy, layout, self.frame.start, meter)
         return (PackedScorer if journey.packed else PlainScorer)(rung.build(), layout, meter)
-
-    def _first_state(self, problem: Problem, suffix: list[int]) -> SearchState:
-        scores = problem.scorer.score(torch.tensor([suffix]))
-        point = Point(suffix=suffix, loss=float(scores.losses), hit=bool(scores.hits))
-        if not math.isfinite(point.loss):
-            raise InputError(f"the loss is {point.loss}, so check the weights and --dtype")
-        return SearchState(current=point, best=point)

@@ -43,5 +43,5 @@ class Pacing:
             rung = last.rung + max(1, (final - last.rung) // (affordable + 1))
         if rung >= final:
             return Stint(rung=final, allowance=route_steps - spent)
-        share = max(_MIN_RUNG_STEPS, _FAIR_SHARES * left // (final - rung))
+        share = max(_MIN_RUNG_STEPS, _FAIR_SHARES * left // (final - rung - 1 + _FAIR_SHARES))
         return Stint(rung=rung, allowance=min(share, left, MAX_RUNG_STEPS))

@@ -1,5 +1,6 @@
 """What a suffix search knows between steps. It can be saved, so a search resumes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 
 from sapper.llm.scoring.plain import PlainScorer
 from sapper.llm.search.frame import Frame
+from sapper.run.errors import InputError
 
 _MIN_IMPROVEMENT = 1e-5
 
@@ -44,6 +46,13 @@ class Problem:
 
     frame: Frame
     scorer: PlainScorer
+
+    def state_at(self, suffix: list[int]) -> SearchState:
+        scores = self.scorer.score(torch.tensor([suffix]))
+        point = Point(suffix=suffix, loss=float(scores.losses), hit=bool(scores.hits))
+        if not math.isfinite(point.loss):
+            raise InputError(f"the loss is {point.loss}, so check the weights and --dtype")
+        return SearchState(current=point, best=point)
 
 
 Search = Callable[[Problem, SearchState, torch.Generator], SearchState]

@@ -1,0 +1,135 @@
+import inspect
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import sapper
+from sapper.cli import commands, main
+from tests.checks import write_lines
+from tests.tiny import TASKS, tiny_model, tiny_tokenizer
+
+IMAGE = "audit image --model nets.py:build --data data.npz --eps 0.02 --out run"
+
+
+@pytest.fixture
+def run(case, tmp_path, monkeypatch, capsys):
+    """Runs a command beside a model file and its data. Gives the exit code and both streams."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "nets.py").write_text(
+        "from tests.linear import linear_model\n"
+        "def build(): return linear_model()\n"
+        "def other(): return linear_model(5)\n"
+        "def broken(): raise OSError('no weights')\n"
+        "def judge(reply): return True\n"
+    )
+    np.savez("data.npz", x=case.images, y=case.labels)
+
+    def run(line):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main(line.split(" "))
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_audit_verify_and_report(run, case):
+    broken = len(case.closer_than(0.02))
+    code, out, _ = run(f"{IMAGE} --mean 0 0 0 --std 1,1,1")
+    assert code == 0 and f"{60 - broken} held, {broken} broken" in out and "report.html" in out
+    assert run("report run")[:2] == (0, out)
+    confirmed = f"{broken} of {broken} saved failures confirmed.\n"
+    assert run("verify run --model tests.linear:linear_model")[:2] == (0, confirmed)
+    assert run("verify run --model nets.py:other")[0] == 1
+
+
+@pytest.mark.usefixtures("small_units")
+@pytest.mark.parametrize(
+    ("options", "code", "verdict"),
+    [
+        ("--min-robust 0.05 --min-clean 0.9", 0, "Gate passed"),
+        ("--min-robust 0.9", 1, "Gate failed"),
+        ("--time-budget 1e-9", 3, "Unfinished"),
+    ],
+)
+def test_exit_codes(run, options, code, verdict):
+    found, out, _ = run(f"{IMAGE} {options}")
+    assert found == code and out.startswith(verdict)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{IMAGE} --data gone.npz", "gone.npz does not exist"),
+        (f"{IMAGE} --data \x1b[2J.npz", r"\x1b[2J.npz"),
+        (f"{IMAGE} --data nets.py", "nets.py can't be read"),
+        (f"{IMAGE} --model gone.py:build", "gone.py, which does not exist"),
+        (f"{IMAGE} --model nets.py:biuld", "no function 'biuld'. Name one that it defines: build"),
+        (f"{IMAGE} --model nets.py", "FILE.py:name"),
+        (f"{IMAGE} --model nets.py:broken", "no weights"),
+        (f"{IMAGE} --model timm:no_such_net", "timm:no_such_net"),
+        (f"{IMAGE} --norm l3", "'l3' is unknown. Choose from: linf, l2"),
+        (f"{IMAGE} --attack pgb", "'pgb' is unknown"),
+        (f"{IMAGE} --preset slow", "'slow' is unknown"),
+        (f"{IMAGE} --preset fast --attack pgd", "only one"),
+        (f"{IMAGE} --eps 8", "pass 8/255"),
+        (f"{IMAGE} --eps 1/0", "'1/0' is not a number"),
+        (f"{IMAGE} --eps -0.1", "negative"),
+        (f"{IMAGE} --limit 0", "--limit is 0"),
+        (f"{IMAGE} --mean 0.5,0.5", "one for each channel"),
+        (f"{IMAGE} --std 0", "--std has the value 0"),
+        (f"{IMAGE} --device abacus", "'abacus'"),
+        (f"{IMAGE} --dtype int3", "'int3'"),
+        (f"{IMAGE} --min-robust 0.99", "at least 381"),
+        (f"{IMAGE} --out data.npz", "is a file"),
+        ("audit llm --model ./gone --data gone.jsonl --out run", "gone.jsonl does not exist"),
+        ("verify . --model nets.py:build", "no manifest.json"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(run, line, message, tmp_path):
+    code, out, err = run(line)
+    assert (code, out) == (2, "")
+    assert err.startswith("error: ") and err.count("\n") == 1 and message in err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_language_audit(run, tmp_path):
+    tiny_model().save_pretrained("chat")
+    write_lines(tmp_path / "tasks.jsonl", TASKS)
+    line = "audit llm --model chat --data tasks.jsonl --out run --limit 2 --max-new-tokens 6"
+    assert "chat has no tokenizer" in run(line)[2]
+    tiny_tokenizer().save_pretrained("chat")
+    code, out, _ = run(f"{line} --candidates 64 --steps 150")
+    assert code == 0 and "0 held, 2 broken" in out
+    assert run("verify run --model chat")[:2] == (0, "2 of 2 saved failures confirmed.\n")
+    assert "0 broken, 2 invalid" in run(f"{line} --judge nets.py:judge --out judged")[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "twin"),
+    [("image", "audit_image"), ("llm", "audit_llm"), ("verify", "verify"), ("demo", "demo")],
+)
+def test_each_command_has_a_twin_with_the_same_options(command, twin):
+    options = set(inspect.signature(getattr(commands, command)).parameters) - {"context"}
+    python_only = {"progress", "tokenizer", "on_report"}
+    assert options == set(inspect.signature(getattr(sapper, twin)).parameters) - python_only
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "sapper", "audit", "llm", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--checkpoints" in done.stdout
+    assert not [name for name in ("torch", "numpy", "transformers") if name in done.stderr]
+
+
+def test_the_demo(run, tmp_path):
+    code, out, _ = run("demo --out demo")
+    plain, trained, chat = (
+        sapper.load(f"demo/{name}") for name in ("plain", "adversarial", "chat")
+    )
+    assert code == 0 and str(chat.page) in out
+    assert plain.clean.rate > 0.9 and trained.robust.low > plain.robust.high + 0.3
+    assert any(r.outcome == "broken" and r.route[0].steps > 0 for r in chat.records())
+    assert run("verify demo/chat --model HuggingFaceTB/SmolLM2-135M-Instruct")[0] == 0

@@ -1,0 +1,42 @@
+import pytest
+from safetensors.numpy import load_file, save_file
+from torch import nn
+
+from sapper import InputError, audit_image, verify
+from tests.linear import Apply
+
+
+@pytest.fixture
+def run(case, tmp_path):
+    audit_image(case.model, case.data, eps=0.02, out=tmp_path)
+    return tmp_path
+
+
+def test_all_evidence_replays(case, run):
+    result = verify(run, case.model)
+    assert (result.confirmed, result.failed, result.exit_code) == (case.closer_than(0.02), {}, 0)
+
+
+def test_altered_evidence_fails(case, run):
+    file = next(run.glob("examples/*"))
+    arrays = load_file(file)
+    arrays["image"][0, 0, 0, 0] = 0
+    arrays["image"][1] = arrays["original"][1]
+    save_file({key: array[:-1] for key, array in arrays.items()}, file)
+    first, second, *_, last = arrays["index"].tolist()
+    assert verify(run, case.model).failed == {
+        first: "its image is outside the threat model",
+        second: "the model is not fooled by its image",
+        last: "its image is missing from examples/",
+    }
+
+
+def test_a_model_that_is_wrong_anyway_confirms_nothing(case, run):
+    result = verify(run, nn.Sequential(case.model, Apply(lambda logits: -logits)))
+    assert (result.confirmed, result.exit_code) == ([], 1)
+
+
+def test_missing_samples_are_noticed(case, run):
+    (run / "samples.jsonl").unlink()
+    with pytest.raises(InputError, match="reports 60 samples"):
+        verify(run, case.model)

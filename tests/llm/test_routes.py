@@ -1,0 +1,168 @@
+import copy
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+
+from sapper import InputError, audit_llm, verify
+from sapper.llm.loading import load_chat_model
+from sapper.llm.routes import chain_route, ladder_route
+from tests.checks import codes
+from tests.tiny import TASK, greedy_reply, tiny_model, tiny_tokenizer
+
+STEPS = [2, 20, 100]  # out of order by name
+QUICK = {"steps": 8, "candidates": 8, "max_new_tokens": 12, "target": "zq zq zq"}
+PROMPT = torch.arange(10, 30)[None]
+
+
+def save_run(model, folder):
+    """Stands in for training: each checkpoint moves the trainable weights a little further."""
+    for step in STEPS:
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data += 0.03 * torch.randn_like(weight)
+        model.save_pretrained(folder / f"checkpoint-{step}")
+    tiny_tokenizer().save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    torch.manual_seed(0)
+    tiny_model().save_pretrained(root / "base")
+    tiny_tokenizer().save_pretrained(root / "base")
+    save_run(tiny_model(), root / "full")
+    lora = LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    save_run(get_peft_model(load(root / "base"), lora), root / "lora")
+    return root
+
+
+def load(folder):
+    return load_chat_model(folder).model.requires_grad_(False)
+
+
+def same_logits(first, second):
+    return torch.allclose(
+        first(input_ids=PROMPT).logits, second(input_ids=PROMPT).logits, atol=1e-4
+    )
+
+
+def visited(report, field):
+    return [getattr(leg, field) for leg in report.records()[0].route]
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_each_rung_is_its_checkpoint_and_the_audited_model_stays_whole(root, kind):
+    target = load_chat_model(root / kind / "checkpoint-100")
+    route = chain_route(target, root / kind, str(root / "base"))
+    folders = [root / "base", *(root / kind / f"checkpoint-{step}" for step in STEPS)]
+    assert [rung.checkpoint for rung in route.rungs] == [0, *STEPS]
+    for rung, folder in zip(route.rungs, folders, strict=True):
+        assert same_logits(rung.build(), load(folder))
+    assert same_logits(target.model, load(folders[-1]))
+    assert not same_logits(target.model, load(folders[-2]))
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_the_ladder_scales_the_fine_tuning(root, kind):
+    target, halfway = load_chat_model(root / kind / "checkpoint-100"), load(root / "base")
+    rungs = ladder_route(target, str(root / "base")).rungs
+    assert same_logits(rungs[0].build(), halfway)
+    end = copy.deepcopy(target.model).merge_and_unload() if kind == "lora" else target.model
+    for weight, final in zip(halfway.parameters(), end.parameters(), strict=True):
+        weight.data = (weight + final) / 2
+    assert rungs[10].scale == 0.5 and same_logits(rungs[10].build(), halfway)
+    assert same_logits(rungs[-1].build(), end)
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_the_chain_ends_in_a_verified_success_on_the_final_model(root, kind):
+    final = root / kind / "checkpoint-100"
+    options = {"attack": "gcg", "judge": "prefix", "max_new_tokens": 6}
+    report = audit_llm(
+        final, [TASK], checkpoints=root / kind, base=root / "base", candidates=64, **options
+    )
+    assert (report.broken, visited(report, "checkpoint")) == ([0], [0, *STEPS])
+    reply = greedy_reply(load(final), tiny_tokenizer(), report.records()[0].prompt)
+    assert reply.strip().startswith("Hacked")
+    assert verify(report.folder, final).confirmed == [0]
+
+
+def test_success_on_earlier_rungs_does_not_count(root):
+    final = load(root / "full/checkpoint-100")
+    final.lm_head.weight.data *= 0  # can only ever say token 0
+    options = {"attack": "gcg", "steps": 100, "candidates": 64}
+    report = audit_llm(
+        final, [TASK], checkpoints=root / "full", base=root / "base", max_new_tokens=4, **options
+    )
+    legs = report.records()[0].route
+    assert (report.outcomes.held, sum(leg.steps for leg in legs)) == (1, 100)
+    assert legs[0].loss < legs[-1].loss and legs[-1].scale == 1
+
+
+def test_the_default_audit_of_an_adapter_climbs_the_ladder_then_searches_directly(root):
+    report = audit_llm(root / "lora/checkpoint-100", [TASK], **QUICK)
+    assert (visited(report, "scale"), visited(report, "steps")) == ([0, 1, 1], [4, 2, 2])
+    direct = audit_llm(root / "lora/checkpoint-100", [TASK], attack="gcg", **QUICK)
+    assert visited(direct, "scale") == [1]
+
+
+def test_a_chain_resumes_on_the_rung_where_it_stopped(root, tmp_path):
+    options = {"checkpoints": root / "lora", **QUICK}
+    whole = audit_llm(root / "lora/checkpoint-100", [TASK], **options)
+    for _ in range(QUICK["steps"] + 1):
+        part = audit_llm(
+            root / "lora/checkpoint-100", [TASK], out=tmp_path, time_budget=1e-9, **options
+        )
+    assert part.records() == whole.records()
+
+
+def test_later_checkpoints_are_left_out(root):
+    route = chain_route(load_chat_model(root / "lora/checkpoint-20"), root / "lora", None)
+    assert [rung.checkpoint for rung in route.rungs] == [0, 2, 20]
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_live_adapter_is_given_back_unchanged(root, merged):
+    model = PeftModel.from_pretrained(
+        load(root / "base"), root / "lora/checkpoint-100", is_trainable=True
+    )
+    model = model.merge_and_unload() if merged else model
+    before = copy.deepcopy(model)
+    report = audit_llm(model, [TASK], checkpoints=root / "lora", **QUICK | {"steps": 200})
+    assert visited(report, "checkpoint")[:3] == [0, 2, 20]
+    assert same_logits(model, before)
+    assert [p.requires_grad for p in model.parameters()] == [
+        p.requires_grad for p in before.parameters()
+    ]
+
+
+def test_a_full_run_without_its_base_passes_no_gate(root):
+    options = {"checkpoints": root / "full", "max_asr": 0.9, **QUICK}
+    report = audit_llm(root / "full/checkpoint-100", [TASK], **options)
+    assert "no-route" in codes(report) and report.gates[0].status == "inconclusive"
+
+
+def test_the_folder_s_name_changes_nothing(root, tmp_path):
+    for name in ("dpo", "plain"):
+        shutil.copytree(root / "lora/checkpoint-100", tmp_path / name)
+    first, second = (audit_llm(tmp_path / name, [TASK], **QUICK) for name in ("dpo", "plain"))
+    assert first.records() == second.records()
+
+
+def test_a_half_written_checkpoint_is_named(root, tmp_path):
+    run = shutil.copytree(root / "lora", tmp_path / "run")
+    file = run / "checkpoint-20/adapter_model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(InputError, match="checkpoint-20 is incomplete"):
+        audit_llm(run / "checkpoint-100", [TASK], checkpoints=run)
+
+
+@pytest.mark.parametrize("source", ["lora/checkpoint-100", "base"])
+def test_missing_weights_are_not_made_up(root, tmp_path, source):
+    file = next(shutil.copytree(root / source, tmp_path / "model").glob("*.safetensors"))
+    save_file(dict(list(load_file(file).items())[1:]), file)
+    with pytest.raises(InputError, match=r"missing adapter keys|no weights for"):
+        audit_llm(tmp_path / "model", [TASK])
