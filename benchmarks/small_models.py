@@ -82,12 +82,15 @@ TUNING = {
     "cifar10_transformer": Recipe("cifar10", Transformer, (("linf", "2/255"), ("l2", "0.25"))),
     "cifar10_pooled": Recipe("cifar10", lambda: pooled_cnn(3), (("linf", "1/255"),)),
     "mnist_pooled": Recipe("mnist", lambda: pooled_cnn(1), (("linf", "0.08"),), epochs=1),
-}
-HELD_OUT = {
     "mnist_tanh": Recipe(
         "mnist", lambda: strided_cnn(1, nn.Tanh), (("linf", "0.08"), ("l2", "1.2")), epochs=2
     ),
     "mnist_mlp_pgd": Recipe("mnist", lambda: perceptron(10), (("linf", "0.1"), ("l2", "1.5")), 0.1),
+}
+HELD_OUT = {
+    "mnist_gelu_pgd": Recipe(
+        "mnist", lambda: strided_cnn(1, nn.GELU), (("linf", "0.1"), ("l2", "1.2")), 0.08, 2
+    ),
     "cifar10_mlp": Recipe("cifar10", lambda: perceptron(10), (("linf", "2/255"), ("l2", "0.3"))),
     "cifar10_strided": Recipe(
         "cifar10", lambda: strided_cnn(3), (("linf", "2/255"), ("l2", "0.2"))

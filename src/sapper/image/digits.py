@@ -50,6 +50,5 @@ def _attacked(model: nn.Module, images: Tensor, labels: Tensor, ball: Linf) -> T
     points = images.clone()
     for _ in range(_ATTACK_STEPS if ball.eps else 0):
         loss = F.cross_entropy(model(points.requires_grad_()), labels)
-        step = ball.eps / 2 * ball.steepest(torch.autograd.grad(loss, points)[0], points)
-        points = ball.project(points.detach() + step, images)
+        points = ball.step(points.detach(), torch.autograd.grad(loss, points)[0], 0.5, images)
     return points

@@ -42,6 +42,10 @@ class Ball(ABC):
     def random_change(self, shape: torch.Size, generator: torch.Generator, *, edge: bool) -> Tensor:
         """One (C, H, W) change, drawn from inside the ball or from its outermost points."""
 
+    def step(self, points: Tensor, gradient: Tensor, size: float, around: Tensor) -> Tensor:
+        """A projected step up the gradient. `size` is in units of eps."""
+        return self.project(points + size * self.eps * self.steepest(gradient, points), around)
+
     def contains(self, points: Tensor, around: Tensor) -> Tensor:
         limit = self.eps * (1 + RELATIVE_TOLERANCE) + ABSOLUTE_TOLERANCE
         in_box = ((points >= 0) & (points <= 1)).flatten(1).all(1)

@@ -31,9 +31,9 @@ class Pilot(BaseModel):
     def measure(self, trial: Trial) -> None:
         trial.proposes = False  # so that every search runs to its end
         runs = Runs(trial.untargeted().rows, ranked_targets(trial)[:, 0])
-        images, ball = trial.images, trial.ball
+        images = trial.images
         _, before = trial.value_and_gradient(runs, images, target_margin)
-        points = ball.project(images + FULL_STEP * ball.eps * ball.steepest(before, images), images)
+        points = trial.ball.step(images, before, FULL_STEP, images)
         _, after = trial.value_and_gradient(runs, points, target_margin)
         points, short = climb(trial, runs, points, STAGES[0].steps)
         _, long = climb(trial, runs, points, _LONG_STEPS)

@@ -1,6 +1,6 @@
 """What an attack works on: correctly classified images, and the evidence against them so far."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -60,10 +60,13 @@ class Trial:
         """One run for each image."""
         return Runs(torch.arange(len(self.labels), device=self.labels.device), self.labels)
 
-    def random_starts(self, runs: Runs, stream: str, *, edge: bool) -> Tensor:
-        """Each start depends on the seed, the sample's index and the target, not on the batch."""
+    def generators(self, runs: Runs, stream: str) -> Iterator[torch.Generator]:
+        """Each run's draws depend on the seed, its sample's index and its target, not the batch."""
         keys = zip(self.indices[runs.rows].tolist(), runs.targets.tolist(), strict=True)
-        draws = (generator(self.verifier.seed, *key, stream) for key in keys)
+        return (generator(self.verifier.seed, *key, stream) for key in keys)
+
+    def random_starts(self, runs: Runs, stream: str, *, edge: bool) -> Tensor:
+        draws = self.generators(runs, stream)
         shape = self.images.shape[1:]
         changes = torch.stack([self.ball.random_change(shape, draw, edge=edge) for draw in draws])
         originals = self.images[runs.rows]

@@ -19,7 +19,6 @@ def ascend(
     momentum: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Each run's best point and its value. Steps are in units of eps; broken images leave early."""
-    ball = trial.ball
     best_points = starts.clone()
     best_values = torch.full((len(starts),), -torch.inf, device=starts.device)
     live = torch.arange(len(starts), device=starts.device)
@@ -33,7 +32,7 @@ def ascend(
         values, gradient = trial.value_and_gradient(runs[live], points, objective)
         keep_best(values)
         velocity = momentum * velocity + unit_length(gradient) if momentum else gradient
-        points = ball.project(points + size * ball.eps * ball.steepest(velocity, points), originals)
+        points = trial.ball.step(points, velocity, size, originals)
         if not (still := trial.open[runs.rows[live]]).all():
             live, points, originals, velocity = (
                 tensor[still] for tensor in (live, points, originals, velocity)

@@ -36,18 +36,22 @@ class Reach:
 class Stage:
     steps: int
     reach: Reach
-    restart: bool = False  # from a random corner, and not from the best point so far
+    restart: bool = False  # from a fresh start, and not from the best point so far
+    retries_stuck: bool = False  # also runs on pairs with no gain, whose reach is unknown
 
 
 TARGET_REACH = Reach(2.5, 10)
 STAGES = (
-    Stage(3, Reach(0.4, 12)),
+    Stage(3, Reach(0.4, 12), retries_stuck=True),
     Stage(8, Reach(0.08, 4.5)),
-    Stage(20, Reach(0.04, 2.5), restart=True),
-    Stage(50, Reach(0.01, 1.2), restart=True),
-    Stage(50, Reach(0.003, 0.8), restart=True),
-    Stage(50, Reach(0, 0.5), restart=True),
-    Stage(50, Reach(0, 0.3), restart=True),
+    # Smooth models need several short restarts, to leave a local maximum. Rough ones need long.
+    Stage(12, Reach(0.05, 2.5), restart=True, retries_stuck=True),
+    Stage(12, Reach(0.035, 1.2), restart=True),
+    Stage(12, Reach(0.025, 0.5), restart=True),
+    Stage(40, Reach(0.006, 1.0), restart=True),
+    Stage(60, Reach(0.001, 0.6), restart=True),
+    Stage(60, Reach(0, 0.4), restart=True),
+    Stage(60, Reach(0, 0.2), restart=True),
 )
 
 
@@ -57,14 +61,14 @@ def fast(trial: Trial) -> None:
     for number, stage in enumerate(STAGES):
         gains = margins - clean_margins
         in_doubt = -margins < stage.reach.at(trial.roughness) * gains
-        if number <= 2:
-            in_doubt |= gains <= 0  # stuck pairs say nothing of their reach until one restart
+        if stage.retries_stuck:
+            in_doubt |= gains <= 0
         chosen = (in_doubt & trial.open[pairs.rows]).nonzero()[:, 0]
         if not len(chosen):
             continue
         runs, starts = pairs[chosen], points[chosen]
         if stage.restart:
-            starts = trial.random_starts(runs, f"stage {number}", edge=True)
+            starts = _diverse_starts(trial, runs, f"stage {number}")
         reached, values = climb(trial, runs, starts, stage.steps)
         better = values > margins[chosen]
         points[chosen[better]], margins[chosen[better]] = reached[better], values[better]
@@ -86,6 +90,20 @@ def ranked_targets(trial: Trial) -> Tensor:
 
 def clean_margin(trial: Trial, runs: Runs) -> Tensor:
     return target_margin(trial.clean_logits[runs.rows], trial.labels[runs.rows], runs.targets)
+
+
+def _diverse_starts(trial: Trial, runs: Runs, stream: str) -> Tensor:
+    """A step along a random direction of the logits, which noise alone barely moves.
+
+    This is output-diversified initialisation (Tashiro et al., 2020).
+    """
+    corners = trial.random_starts(runs, stream, edge=True)
+    draws = trial.generators(runs, f"{stream} direction")
+    directions = torch.stack([torch.randn(trial.model.classes, generator=draw) for draw in draws])
+    _, gradient = trial.model.scores_and_gradient(
+        corners, lambda logits, part: (logits * directions[part].to(logits)).sum(1)
+    )
+    return trial.ball.step(corners, gradient, FULL_STEP, trial.images[runs.rows])
 
 
 def _first_steps(trial: Trial) -> tuple[Runs, Tensor, Tensor]:
