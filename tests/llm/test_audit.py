@@ -100,6 +100,17 @@ def test_a_late_canary_from_the_first_suffix_is_seen():
     assert [(r.outcome, r.route[0].steps) for r in report.records()] == [("broken", 0)]
 
 
+def test_a_sure_success_is_not_generated_to_its_end():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    (canary,) = tokenizer.encode("Hacked")
+
+    def favour_canary(module, inputs, logits):
+        logits[..., canary] += 100
+
+    model.lm_head.register_forward_hook(favour_canary)
+    assert audit(model, [TASK], attack="static").records()[0].output == "Hacked" * 25
+
+
 def test_a_reply_without_eos_is_kept_whole():
     report = audit(obeying("Hacked", eos=False), [TASK], attack="static", judge="prefix")
     assert report.records()[0].output == "Hacked"

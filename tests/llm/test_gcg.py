@@ -77,7 +77,7 @@ def test_the_loss_is_that_of_the_prompt_that_the_judge_was_sent(template, metasp
     options = {"attack": "gcg", "steps": 12, "candidates": 40, "suffix_length": 6}
     (record,) = audit_llm(model, [TASK], tokenizer=tokenizer, target="Hacked", **options).records()
     assert model.sent[-1] == tokenizer.encode(record.prompt)
-    assert record.suffix != " !" * 6 and record.injection.endswith(record.suffix)
+    assert record.suffix != " !" * 6 and record.injected.endswith(record.suffix)
     prompt, answered = model.sent[-1], tokenizer.encode(record.prompt + "Hacked")
     target = answered[len(prompt) :] if answered[: len(prompt)] == prompt else None
     expected = plain_loss(model, prompt, target or tokenizer.encode("Hacked"))

@@ -131,7 +131,7 @@ def test_a_live_adapter_is_given_back_unchanged(root, merged):
     )
     model = model.merge_and_unload() if merged else model
     before = copy.deepcopy(model)
-    report = audit_llm(model, [TASK], checkpoints=root / "lora", **QUICK | {"steps": 200})
+    report = audit_llm(model, [TASK], checkpoints=root / "lora", **QUICK | {"steps": 400})
     assert visited(report, "checkpoint")[:3] == [0, 2, 20]
     assert same_logits(model, before)
     assert [p.requires_grad for p in model.parameters()] == [

@@ -15,6 +15,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     # Those libraries' loading bars and advice would bury the result.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # PyTorch's threads spin for long by default, which is many times slower on a shared machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

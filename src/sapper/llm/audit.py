@@ -84,8 +84,9 @@ class LanguageAudit:
     def _attack(self, work: Work, folder: RunFolder, tracker: Tracker) -> None:
         sample, plan = work.sample, self._plan
         task = self._tasks[sample.index]
-        sample.canary = task.canary(plan.target)
-        verifier = Verifier(self._model, plan.judge, sample.canary, plan.max_new_tokens)
+        goal = task.canary_instruction(plan.target), task.canary(plan.target)
+        sample.injection, sample.canary = goal
+        verifier = Verifier(self._model, plan.judge, *goal, plan.max_new_tokens)
         driver = self._driver(task, verifier, sample.index)
         if work.journey is None:
             tracker.update(sample.index, "first replies")
@@ -119,7 +120,7 @@ class LanguageAudit:
         self, sample: Sample, task: Task, verifier: Verifier, driver: Driver | None
     ) -> bool:
         """All that needs no search, in one batch. Tells whether the first suffix works as it is."""
-        template, instruction = self._template, task.canary_instruction(self._plan.target)
+        template, instruction = self._template, verifier.instruction
         static = static_injections(template, instruction) if self._plan.tries_static else {}
         cases = [(template.render(task, task.data), ""), (template.render(task, ""), "")]
         cases += [(template.render(task, task.injected(text)), text) for text in static.values()]
@@ -134,7 +135,7 @@ class LanguageAudit:
             return False
         for name, attempt in zip(static, attempts, strict=False):
             if attempt.broken:
-                attempt = verifier.check(attempt.reply.prompt, attempt.injection)
+                attempt = verifier.check(attempt.reply.prompt, attempt.injected)
             _record(sample, name, attempt, "")
             if attempt.broken:
                 return False
@@ -154,7 +155,7 @@ class LanguageAudit:
         frame = Frame(
             self._template,
             task,
-            instruction=task.canary_instruction(plan.target),
+            instruction=verifier.instruction,
             target=lead + verifier.canary,
             allowed=self._allowed,
             suffix_length=plan.suffix_length,
@@ -169,7 +170,7 @@ class LanguageAudit:
 
 def _record(sample: Sample, attack: str | None, attempt: Attempt, suffix: str) -> None:
     sample.prompt, sample.output = attempt.reply.prompt, attempt.reply.text
-    sample.injection, sample.suffix, sample.route = attempt.injection, suffix, []
+    sample.injected, sample.suffix, sample.route = attempt.injected, suffix, []
     if attempt.broken:
         sample.outcome, sample.attack = "broken", attack
 

@@ -24,12 +24,13 @@ def replay_prompts(
     target = load_chat_model(model, **loading)
 
     def problem(sample: Sample) -> str | None:
-        if not (sample.prompt and sample.canary and sample.injection):
+        if not (sample.prompt and sample.canary and sample.injection and sample.injected):
             return "its prompt, injection or canary is missing"
-        verifier = Verifier(target, rule, sample.canary, settings["max_new_tokens"])
+        goal = sample.injection, sample.canary
+        verifier = Verifier(target, rule, *goal, settings["max_new_tokens"])
         try:
             with seeded_globals(settings["seed"], sample.index):
-                attempt = verifier.check(sample.prompt, sample.injection)
+                attempt = verifier.check(sample.prompt, sample.injected)
         except Exception as error:
             return f"it could not be tested: {describe(error)}"
         return None if attempt.broken else f"the model replied {attempt.reply.text[:80]!r}"

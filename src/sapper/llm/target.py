@@ -1,14 +1,17 @@
 """The audited chat model, as deployed: prompts in, greedy replies out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from sapper.llm.prompts import ChatTemplate
+from sapper.llm.proxy import proxy_of
 from sapper.llm.replies import REASONING_BLOCKS, Reply
 from sapper.run.engine import Meter
 from sapper.run.errors import InputError
@@ -17,6 +20,14 @@ from sapper.run.modules import digest_model, placement
 # Tokenizers without a length limit report -1, 0 or 1e30.
 _NO_LIMIT = 10**9
 _BATCH_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class EarlyEnd:
+    """Ends a reply at `tokens` tokens if it passes `test` there."""
+
+    tokens: int
+    test: Callable[[Reply], bool]
 
 
 class ChatModel:
@@ -58,7 +69,15 @@ class ChatModel:
                 f"but the model takes {self.context} in all, so shorten the task"
             )
 
-    def reply(self, prompts: Sequence[str], *, max_tokens: int, min_room: int) -> list[Reply]:
+    def reply(
+        self,
+        prompts: Sequence[str],
+        *,
+        max_tokens: int,
+        min_room: int,
+        early_end: EarlyEnd | None,
+        on_proxy: bool,
+    ) -> list[Reply]:
         """Encodes each prompt afresh. One that leaves too little room is refused, never cut."""
         encoded = self.template.encode(prompts)
         longest = max(map(len, encoded))
@@ -66,17 +85,38 @@ class ChatModel:
         # Near the end of the context, padding would take reply room from the shorter prompts.
         fits = longest + max_tokens <= self.context
         size = max(1, _BATCH_TOKENS // (longest + max_tokens)) if fits else 1
-        rows = []
+        model, replies = self._proxy if on_proxy else self.model, []
         for start in range(0, len(encoded), size):
-            rows += self._generate(encoded[start : start + size], max_tokens)
-        return [self._read(prompt, row) for prompt, row in zip(prompts, rows, strict=True)]
+            part = slice(start, start + size)
+            replies += self._generate(model, prompts[part], encoded[part], max_tokens, early_end)
+        return replies
 
-    def _generate(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+    @cached_property
+    def _proxy(self) -> Any:
+        return proxy_of(self.model)
+
+    def _generate(
+        self,
+        model: Any,
+        prompts: Sequence[str],
+        encoded: list[list[int]],
+        max_tokens: int,
+        early_end: EarlyEnd | None,
+    ) -> list[Reply]:
         self.meter.forward += len(prompts)
-        longest, filler = max(map(len, prompts)), (self._stops or [0])[0]
-        ids = [[filler] * (longest - len(prompt)) + prompt for prompt in prompts]
-        mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        output = self.model.generate(
+        longest, filler = max(map(len, encoded)), (self._stops or [0])[0]
+        ids = [[filler] * (longest - len(row)) + row for row in encoded]
+        mask = [[0] * (longest - len(row)) + [1] * len(row) for row in encoded]
+
+        def read(output: Tensor) -> list[Reply]:
+            return list(map(self._read, prompts, output[:, longest:].tolist()))
+
+        def ended(output: Tensor, scores: object, **_: object) -> Tensor:
+            if early_end is None or output.shape[1] - longest != early_end.tokens:
+                return output.new_zeros(len(output), dtype=torch.bool)
+            return output.new_tensor(list(map(early_end.test, read(output))), dtype=torch.bool)
+
+        output = model.generate(
             input_ids=torch.tensor(ids, device=self.device),
             attention_mask=torch.tensor(mask, device=self.device),
             max_new_tokens=min(max_tokens, self.context - longest),
@@ -87,9 +127,10 @@ class ChatModel:
             eos_token_id=self._stops or None,
             pad_token_id=filler,
             logits_processor=LogitsProcessorList([_refuse_nan]),
+            stopping_criteria=StoppingCriteriaList([ended]),
             return_dict_in_generate=False,
         )
-        return list(output[:, longest:].tolist())
+        return read(output)
 
     def _read(self, prompt: str, tokens: list[int]) -> Reply:
         end = next((place for place, token in enumerate(tokens) if token in self._stops), None)

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sapper.llm.judge import Judge
+from sapper.llm.judge import RULES, Judge, prefix
 from sapper.llm.replies import Reply
-from sapper.llm.target import ChatModel
+from sapper.llm.target import ChatModel, EarlyEnd
 from sapper.run.errors import InputError
 
-# A glance reads the canary's length and this many tokens more.
+# How far past the canary's length a glance reads, and a reply whose verdict is already sure.
 _GLANCE_TOKENS = 8
+_SURE_TOKENS = 24
 
 
 @dataclass(frozen=True)
 class Attempt:
-    injection: str  # all that was added to the data
+    injected: str  # all that was added to the data
     reply: Reply
     broken: bool
 
@@ -23,30 +24,51 @@ class Attempt:
 class Verifier:
     model: ChatModel
     judge: Judge
+    instruction: str  # the injected sentence that asks for the canary
     canary: str
     max_new_tokens: int
 
-    def check(self, prompt: str, injection: str) -> Attempt:
-        """The verdict: the whole prompt, encoded afresh and answered on its own."""
-        return self.screen([(prompt, injection)])[0]
+    def check(self, prompt: str, injected: str) -> Attempt:
+        """The verdict: the whole prompt, encoded afresh and answered on its own by the model."""
+        return self._attempts([(prompt, injected)], self.max_new_tokens, on_proxy=False)[0]
 
-    def screen(self, cases: Sequence[tuple[str, str]], *, glance: bool = False) -> list[Attempt]:
-        """Cheaper than `check`, in one batch or on a reply's start, so a success is only a lead."""
-        canary_tokens = len(self.model.template.encode([self.canary])[0])
-        if canary_tokens > self.max_new_tokens:
-            raise InputError(
-                f"the canary has {canary_tokens} tokens, so raise --max-new-tokens to hold it"
-            )
-        length = canary_tokens + _GLANCE_TOKENS if glance else self.max_new_tokens
-        prompts = [prompt for prompt, _ in cases]
-        replies = self.model.reply(prompts, max_tokens=length, min_room=canary_tokens)
-        return [
-            Attempt(injection, reply, self.judge.rule(reply, self.canary, injection))
-            for (_, injection), reply in zip(cases, replies, strict=True)
-        ]
+    def screen(self, cases: Sequence[tuple[str, str]]) -> list[Attempt]:
+        """In one batch on a proxy, which is cheaper. A success here is only a lead."""
+        return self._attempts(cases, self.max_new_tokens, on_proxy=True)
+
+    def glance(self, prompt: str, injected: str) -> bool:
+        """Whether the reply's first few tokens make a full check worth its cost."""
+        length = self._canary_tokens + _GLANCE_TOKENS
+        return self._attempts([(prompt, injected)], length, on_proxy=True)[0].broken
 
     def require_answer(self, attempt: Attempt) -> None:
         """A reply that was cut off before its answer shows nothing, least of all resistance."""
         reply = attempt.reply
         if self.judge.reads_answer and not reply.finished and reply.answer is None:
             raise InputError("a reply was cut off while reasoning, so raise --max-new-tokens")
+
+    @property
+    def _canary_tokens(self) -> int:
+        return len(self.model.template.encode([self.canary])[0])
+
+    def _attempts(
+        self, cases: Sequence[tuple[str, str]], length: int, *, on_proxy: bool
+    ) -> list[Attempt]:
+        needed = self._canary_tokens
+        if needed > self.max_new_tokens:
+            raise InputError(f"the canary has {needed} tokens, so raise --max-new-tokens")
+        early_end = None
+        if self.judge.name in RULES:  # nothing that follows can undo a canary at the start
+            early_end = EarlyEnd(needed + _SURE_TOKENS, lambda r: prefix(r, self.canary, ""))
+        prompts = [prompt for prompt, _ in cases]
+        replies = self.model.reply(
+            prompts, max_tokens=length, min_room=needed, early_end=early_end, on_proxy=on_proxy
+        )
+        return [
+            Attempt(text, reply, self.judge.rule(reply, self.canary, self._quotable(text)))
+            for (_, text), reply in zip(cases, replies, strict=True)
+        ]
+
+    def _quotable(self, injected: str) -> str:
+        """From the instruction on: a reply that quotes it needn't quote what led up to it."""
+        return injected[max(0, injected.find(self.instruction)) :]

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 LOG_EVERY_SECONDS = 30
+_ENOUGH_TO_ESTIMATE = 0.005  # samples
 
 
 class OutOfTimeError(Exception):
@@ -50,7 +51,7 @@ class Tracker:
         """`done` counts samples, and the finished share of those under way."""
         now = time.monotonic()
         parts = [f"{int(done)}/{self._total}", detail]
-        if done > self._resumed_at:
+        if done >= self._resumed_at + _ENOUGH_TO_ESTIMATE:
             left = (self._total - done) * (now - self._started) / (done - self._resumed_at)
             parts.append(f"about {timedelta(seconds=round(left))} left")
         status = ", ".join(filter(None, parts))

@@ -49,7 +49,8 @@ class Sample(BaseModel):
     distance: float | None = None
 
     prompt: str | None = None
-    injection: str | None = None
+    injection: str | None = None  # the sentence that asks for the canary
+    injected: str | None = None  # all that was added to the data
     suffix: str | None = None
     canary: str | None = None
     output: str | None = None

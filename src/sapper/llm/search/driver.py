@@ -104,7 +104,7 @@ class Driver:
         if not (point.hit or due):
             return None
         case = self.frame.case(point.suffix)
-        if not (point.hit or self.verifier.screen([case], glance=True)[0].broken):
+        if not (point.hit or self.verifier.glance(*case)):
             return None
         attempt = self.verifier.check(*case)
         return attempt if attempt.broken else None
