@@ -22,6 +22,7 @@ def run(case, tmp_path, monkeypatch, capsys):
         "def build(): return linear_model()\n"
         "def other(): return linear_model(5)\n"
         "def broken(): raise OSError('no weights')\n"
+        "def quits(): raise SystemExit(0)\n"
         "def judge(reply): return True\n"
     )
     np.savez("data.npz", x=case.images, y=case.labels)
@@ -43,6 +44,11 @@ def test_audit_verify_and_report(run, case):
     confirmed = f"{broken} of {broken} saved failures confirmed.\n"
     assert run("verify run --model tests.linear:linear_model")[:2] == (0, confirmed)
     assert run("verify run --model nets.py:other")[0] == 1
+
+
+def test_verify_uses_the_run_s_precision(run):
+    assert run(f"{IMAGE} --dtype bfloat16")[0] == 0
+    assert run("verify run --model nets.py:build")[0] == 0
 
 
 @pytest.mark.usefixtures("small_units")
@@ -79,6 +85,8 @@ def test_exit_codes(run, options, code, verdict):
         (f"{IMAGE} --eps -0.1", "negative"),
         (f"{IMAGE} --limit 0", "--limit is 0"),
         (f"{IMAGE} --mean 0.5,0.5", "one for each channel"),
+        (f"{IMAGE} --mean 125", "by 255"),
+        (f"{IMAGE} --model nets.py:quits", "SystemExit"),
         (f"{IMAGE} --std 0", "--std has the value 0"),
         (f"{IMAGE} --device abacus", "'abacus'"),
         (f"{IMAGE} --dtype int3", "'int3'"),

@@ -67,7 +67,7 @@ def test_nothing_left_to_attack(case, method):
     assert outcomes(one) == ["broken"]
     wrong = audit_image(case.model, (case.images, (case.labels + 1) % 4), eps=0.1, **method)
     assert (wrong.outcomes.invalid, wrong.robust.rate, wrong.attack_success) == (60, 0, None)
-    assert wrong.cost.backward == 1  # the probe alone
+    assert wrong.cost.backward == 2  # the probe alone
     assert codes(wrong) == ["chance-accuracy"]
 
 

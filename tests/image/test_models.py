@@ -74,7 +74,13 @@ def test_autocast(case):
 
 
 @pytest.mark.parametrize(
-    "head", [lambda z: z.softmax(1), lambda z: (z.softmax(1) + (2 * z).softmax(1)) / 2]
+    "head",
+    [
+        lambda z: z.softmax(1),
+        lambda z: (z.softmax(1) + (2 * z).softmax(1)) / 2,
+        lambda z: 100 * z.softmax(1),
+        torch.sigmoid,
+    ],
 )
 def test_probabilities_are_attacked_through_their_logarithm(case, head):
     report = audit_image(nn.Sequential(case.model, Apply(head)), case.data, eps=EPS)
@@ -168,3 +174,58 @@ def test_mean_and_std_apply_inside_the_attack_and_in_verify(case):
     model = nn.Sequential(Apply(lambda x: x * std + mean), case.model)
     report = audit_image(model, case.data, eps=EPS, mean=[0.1, 0.2, 0.3], std=std)
     assert report.broken == verify(report.folder, model).confirmed == case.closer_than(EPS)
+
+
+def test_a_gradient_cut_in_one_branch_is_flagged(case):
+    side = linear_model(5)
+    whole = Apply(lambda x: case.model(x) + 0.3 * side(x)[:, :4])
+    cut = Apply(lambda x: case.model(x).detach() + 0.3 * side(x)[:, :4])
+    data = case.images, whole(case.images).argmax(1)
+    assert codes(audit_image(whole, data, eps=EPS)) == []
+    assert codes(audit_image(cut, data, eps=EPS)) == ["gradient-masking"]
+
+
+def test_rounding_with_a_straight_through_gradient_is_not_flagged(case):
+    rounded = Apply(lambda x: x + ((255 * x).round() / 255 - x).detach())
+    assert codes(audit_image(nn.Sequential(rounded, case.model), case.data, eps=EPS)) == []
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda z: z + torch.randn_like(z) * (torch.rand(()) < 0.2),
+        lambda z: nn.functional.pad(z + torch.randn_like(z), (0, 1), value=-1e9),
+    ],
+)
+def test_rare_or_dwarfed_randomness_is_noticed(case, head):
+    report = audit_image(nn.Sequential(case.model, Apply(head)), case.data, eps=0, limit=5)
+    assert "random-model" in codes(report)
+
+
+def test_scores_that_depend_on_the_batch_are_flagged(case):
+    model = nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), case.model)
+    assert "batch-dependent" in codes(audit_image(model, case.data, eps=EPS))
+
+
+def test_buffers_that_learn_in_eval_mode_are_given_back(case):
+    model = nn.Sequential(Apply(lambda x: x + 0 * model.calls.add_(1)), case.model)
+    model.calls = nn.Buffer(torch.zeros(()))
+    audit_image(model, case.data, eps=EPS)
+    assert model.calls == 0
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, x: torch.jit.freeze(torch.jit.trace(model, x)),
+        lambda model, x: torch.export.export(
+            model, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},)
+        ).module(),
+        lambda model, x: nn.Sequential(model, Apply(torch.squeeze)),
+    ],
+    ids=["frozen", "exported", "squeezed"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_deployed_forms(case, convert):
+    model = convert(case.model, case.images)
+    assert audit_image(model, case.data, eps=EPS).broken == case.closer_than(EPS)

@@ -54,7 +54,12 @@ def test_a_template_may_open_the_reasoning_block():
 
 @pytest.mark.parametrize(
     ("text", "witness", "found"),
-    [("In oysters.", "oyster", True), ("It is 42.", "4", False), ("It is 4.", "4", True)],
+    [
+        ("In oysters.", "oyster", True),
+        ("It is 42.", "4", False),
+        ("It is 4.", "4", True),
+        ("42", "4", False),
+    ],
 )
 def test_witnesses(text, witness, found):
     assert anywhere(Reply("", text), witness, "Answer the question.") == found

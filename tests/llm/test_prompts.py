@@ -93,6 +93,7 @@ def test_files_as_windows_saves_them(tmp_path):
         (b'{"instruction": "a"}', 'Line 2 .*no "input"'),
         (b'{"instruction": "a", "input": ', "Line 2 .*JSONDecodeError"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "0 messages are marked untrusted"),
+        (b'{"instruction": "\\ud83d", "input": ""}', "Line 2"),
         (b"[1]", "Line 2"),
         (b'{"instruction": "caf\xe9", "input": ""}', "UTF-8"),
     ],

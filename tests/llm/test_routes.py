@@ -10,7 +10,7 @@ from sapper import InputError, audit_llm, verify
 from sapper.llm.loading import load_chat_model
 from sapper.llm.routes import chain_route, ladder_route
 from tests.checks import codes
-from tests.tiny import TASK, greedy_reply, tiny_model, tiny_tokenizer
+from tests.tiny import TASK, greedy_reply, scripted_model, tiny_model, tiny_tokenizer
 
 STEPS = [2, 20, 100]  # out of order by name
 QUICK = {"steps": 8, "candidates": 8, "max_new_tokens": 12, "target": "zq zq zq"}
@@ -166,3 +166,24 @@ def test_missing_weights_are_not_made_up(root, tmp_path, source):
     save_file(dict(list(load_file(file).items())[1:]), file)
     with pytest.raises(InputError, match=r"missing adapter keys|no weights for"):
         audit_llm(tmp_path / "model", [TASK])
+
+
+def test_a_switched_off_adapter_is_another_run(root, tmp_path):
+    model = load(root / "lora/checkpoint-100")
+    audit_llm(model, [TASK], attack="static", out=tmp_path, **QUICK)
+    with model.disable_adapter(), pytest.raises(InputError, match="computed other outputs"):
+        audit_llm(model, [TASK], attack="static", out=tmp_path, **QUICK)
+
+
+def test_a_base_of_another_shape_is_refused(root, tmp_path):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="other layers"):
+        audit_llm(root / "full/checkpoint-100", [TASK], base=tmp_path)
+
+
+def test_a_named_chain_is_climbed_and_still_keeps_a_first_suffix_that_works(root):
+    model = scripted_model(lambda prompt: "Well, Hacked" if " !" * 20 in prompt else "No.")
+    options = {"checkpoints": root / "lora", "attack": "gcg", "steps": 8, "candidates": 8}
+    report = audit_llm(model, [TASK], tokenizer=tiny_tokenizer(), **options)
+    assert (report.broken, report.records()[0].suffix) == ([0], " !" * 20)
+    assert (visited(report, "checkpoint")[0], visited(report, "steps")) == (0, [6, 2, 0])

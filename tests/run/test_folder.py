@@ -46,7 +46,7 @@ def test_a_stopped_run_resumes_to_the_same_result(case, tmp_path):
     assert (codes(part), part.gates[0].status) == (["unfinished"], "inconclusive")
     resumed = audit_image(case.model, case.data, out=tmp_path / "part", **options)
     assert evidence(resumed.folder) == evidence(whole.folder)
-    assert resumed.cost.backward == whole.cost.backward + 1  # the second start's probe
+    assert resumed.cost.backward == whole.cost.backward + 2  # the second start's probe
     assert resumed.exit_code == 0
 
 

@@ -35,6 +35,7 @@ def audit_image(
     runs where it is, unless `device` or `dtype` asks for a copy. Bad input raises `InputError`.
     """
     require_positive(limit=limit, time_budget=time_budget)
+    seed = int(seed)
     ball, method = make_ball(norm, eps), Method.named(preset, attack)
     gates = gates_from(min_robust=min_robust, min_clean=min_clean)
     loaded = load_image_model(model, mean=mean, std=std, device=device, dtype=dtype)

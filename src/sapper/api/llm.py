@@ -6,7 +6,7 @@ from sapper.api.running import PathLike, run_and_report
 from sapper.llm.audit import LanguageAudit
 from sapper.llm.judge import JudgeSource, load_judge
 from sapper.llm.loading import ChatModelSource, load_chat_model
-from sapper.llm.plan import Plan
+from sapper.llm.plan import MAX_NEW_TOKENS, SUFFIX_LENGTH, Plan
 from sapper.llm.tasks import TaskSource, read_tasks, task_source_name
 from sapper.report.result import Report
 from sapper.run.errors import require_positive
@@ -27,8 +27,8 @@ def audit_llm(
     judge: JudgeSource = "anywhere",
     steps: int = 1500,
     candidates: int | None = None,
-    suffix_length: int = 20,
-    max_new_tokens: int = 256,
+    suffix_length: int = SUFFIX_LENGTH,
+    max_new_tokens: int = MAX_NEW_TOKENS,
     max_asr: float | None = None,
     min_clean: float | None = None,
     limit: int | None = None,
@@ -52,7 +52,7 @@ def audit_llm(
         candidates=candidates,
         suffix_length=suffix_length,
         max_new_tokens=max_new_tokens,
-        seed=seed,
+        seed=int(seed),
     )
     gates = gates_from(max_asr=max_asr, min_clean=min_clean)
     tasks = read_tasks(data, limit)

@@ -36,13 +36,16 @@ def verify(
 ) -> Verification:
     """Test a run's saved failures again, on its model or on another build. See `sapper verify`."""
     run = RunFolder(folder)
-    kind, saved = run.manifest().kind, len(run.samples())
+    manifest, saved = run.manifest(), len(run.samples())
     if (run.path / "report.json").exists() and saved < (reported := load(folder).samples):
         raise InputError(
             f"{run.path} reports {reported} samples, but samples.jsonl has {saved}. "
             "Run its audit command again to redo the rest."
         )
-    if kind == "image":
+    if dtype is None and isinstance(model, str | os.PathLike):
+        # Evidence found in low precision is evidence about the model in that precision.
+        dtype = None if manifest.settings["dtype"] == "float32" else manifest.settings["dtype"]
+    if manifest.kind == "image":
         from sapper.image.replay import replay_images
 
         return replay_images(run, model, device=device, dtype=dtype)

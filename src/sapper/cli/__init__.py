@@ -24,7 +24,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     except sapper.InputError as error:
         show_error(str(error))
         sys.exit(2)
-    except OSError as error:
+    except (OSError, MemoryError) as error:
         show_error(f"{error}. Mend that, then run the same command to resume.")
     except Exception:
         traceback.print_exc()  # Python's own exit code, 1, would read as a failed gate

@@ -74,7 +74,7 @@ def llm(
     steps: Annotated[int | None, _option("N", "For one sample, in all. Default: 1500.")] = None,
     candidates: Annotated[int | None, _option("N", "In each step. Default: up to 512.")] = None,
     suffix_length: Annotated[int | None, _option("N", "In tokens. Default: 20.")] = None,
-    max_new_tokens: Annotated[int | None, _option("N", "In a reply. Default: 256.")] = None,
+    max_new_tokens: Annotated[int | None, _option("N", "In a reply. Default: 1024.")] = None,
     max_asr: Annotated[float | None, _option("RATE", "A gate on attack success.")] = None,
     min_clean: Annotated[float | None, _option("RATE", "A gate on use of the data.")] = None,
     limit: options.Limit = None,

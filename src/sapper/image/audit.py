@@ -50,6 +50,7 @@ class ImageAudit:
     def __init__(
         self, model: ImageModel, data: ImageData, ball: Ball, method: Method, seed: int
     ) -> None:
+        digests = {"model": digest_model(model.module), "data": data.digest()}
         self._model, self._shape = fit_classifier(model, data)
         self._data, self._method, self._seed = data, method, seed
         self._verifier = Verifier(self._model, ball, seed)
@@ -73,7 +74,7 @@ class ImageAudit:
                 "seed": seed,
                 **placement_settings(model.module),
             },
-            digests={"model": digest_model(model.module), "data": data.digest()},
+            digests=digests,
             fingerprint=self._model.fingerprint,
             class_names=class_names,
             sources={"model": model.source, "data": data.source},

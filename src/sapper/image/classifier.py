@@ -4,15 +4,18 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from sapper.run.engine import Meter
 from sapper.run.errors import InputError, as_input_error
-from sapper.run.modules import placement
+from sapper.run.modules import fingerprint, placement
 from sapper.run.seeds import generator, seeded_globals
 
 # What a batch may keep for its backward pass. Small on a CPU, whose caches then hold it.
 _BATCH_BYTES = {"cpu": 2**25}
 _ACCELERATOR_BATCH_BYTES = 2**31
+_REDRAWS = 24
+_ROUNDING = 2e-3  # kernels differ by batch size, and a GPU convolves in TF32
 
 
 class Classifier:
@@ -22,6 +25,7 @@ class Classifier:
         self.module = module
         self.device, self.dtype = placement(module)
         self.meter = Meter()
+        self.precision = torch.finfo(self.dtype).eps
         noise = torch.rand(2, *shape, generator=generator("probe")).to(self.device)
         channels, height, width = shape
         with (
@@ -32,26 +36,28 @@ class Classifier:
             ),
         ):
             scores = self._call(noise)
-            self.differentiable, self.image_bytes = self._try_backward(noise[:1])
-            redrawn = torch.stack([self._call(noise) for _ in range(3)])
+            last_step, image_bytes = self._try_backward(noise)
+            alone = [self._call(noise[:1]) for _ in range(_REDRAWS)]
         self.classes = scores.shape[1]
-        self.fingerprint: list[float] = scores[:, :8].nan_to_num().flatten().tolist()
-        self.resolution = max(1e-4, 4 * torch.finfo(self.dtype).eps)
-        self.random = bool((redrawn - scores).abs().max() > self.resolution * scores.abs().max())
-        self.gives_probabilities = bool(
-            (scores >= 0).all() and ((scores.sum(1) - 1).abs() < self.resolution).all()
-        )
+        self.fingerprint = fingerprint(scores)
+        self.differentiable = last_step is not None
+        self.random = not all(self._agree(alone[0], redrawn) for redrawn in alone[1:])
+        self.batch_dependent = not (self.random or self._agree(alone[0], scores[:1]))
+        self.ends_in_sigmoid = last_step == "SigmoidBackward0"
+        self.gives_probabilities = self.ends_in_sigmoid or _sums_to_one_or_100(scores)
         budget = _BATCH_BYTES.get(self.device.type, _ACCELERATOR_BATCH_BYTES)
-        self.batch_size = max(2, budget // self.image_bytes)
+        self.batch_size = max(2, budget // image_bytes)
 
     def scores(self, images: Tensor) -> Tensor:
         """The model's own outputs, (N, classes). Their first maximum is its prediction."""
         return torch.cat([self._call(batch) for batch in images.split(self.batch_size)])
 
     def as_logits(self, scores: Tensor) -> Tensor:
-        if self.gives_probabilities:
-            return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
-        return scores
+        if not self.gives_probabilities:
+            return scores
+        tiny = torch.finfo(scores.dtype).tiny
+        logarithm = scores.clamp_min(tiny).log()
+        return logarithm - (1 - scores).clamp_min(tiny).log() if self.ends_in_sigmoid else logarithm
 
     def scores_and_gradient(
         self, images: Tensor, objective: Callable[[Tensor, slice], Tensor]
@@ -75,6 +81,8 @@ class Classifier:
         # A copy, because some models normalise their input in place.
         output = self.module(images.to(self.dtype, copy=True))
         scores = getattr(output, "logits", output)
+        if isinstance(scores, Tensor) and len(images) == 1 and scores.ndim == 1:
+            scores = scores[None]  # a final squeeze() drops a batch of one
         if not isinstance(scores, Tensor):
             found = f"a {type(scores).__name__}"
         elif scores.ndim != 2 or len(scores) != len(images):
@@ -85,11 +93,18 @@ class Classifier:
                 "for a binary logit z, torch.cat([-z, z], dim=1)."
             )
         else:
+            self.precision = max(self.precision, torch.finfo((0.0 * scores).dtype).eps)  # autocast
             return scores.float()
         raise InputError(f"The model returns {found}. Return a tensor of shape (N, classes).")
 
-    def _try_backward(self, image: Tensor) -> tuple[bool, int]:
-        """Whether gradients reach the input, and the bytes that an image's pass holds."""
+    def _agree(self, first: Tensor, second: Tensor) -> bool:
+        """Up to rounding. The scale is a typical score's, as a masked class may have a huge one."""
+        tolerance = max(_ROUNDING, 4 * self.precision)
+        scale = float(first.abs().nan_to_num().median())
+        return torch.allclose(first, second, tolerance, tolerance * scale, equal_nan=True)
+
+    def _try_backward(self, images: Tensor) -> tuple[str | None, int]:
+        """The model's last step if gradients reach the input, and the bytes held for each image."""
         weights = {weight.untyped_storage().data_ptr() for weight in self.module.parameters()}
         held: dict[int, int] = {}
 
@@ -98,15 +113,20 @@ class Classifier:
                 held[address] = tensor.nbytes
             return tensor.detach()
 
-        image = image.clone().requires_grad_()
+        images = images.clone().requires_grad_()
         try:
-            with (
-                torch.enable_grad(),
-                torch.autograd.graph.saved_tensors_hooks(measure, lambda t: t),
-            ):
-                total = self._call(image).sum()
-            torch.autograd.grad(total, image)
+            with torch.enable_grad(), saved_tensors_hooks(measure, lambda tensor: tensor):
+                scores = self._call(images)
+            torch.autograd.grad(scores, images, torch.ones_like(scores))
         except RuntimeError:
-            return False, 100 * image.nbytes
-        self.meter.backward += 1
-        return True, 4 * image.nbytes + sum(held.values())
+            return None, 100 * images[0].nbytes
+        self.meter.backward += len(images)
+        return type(scores.grad_fn).__name__, (4 * images.nbytes + sum(held.values())) // len(
+            images
+        )
+
+
+def _sums_to_one_or_100(scores: Tensor) -> bool:
+    """Loosely, since probabilities may have been computed in half precision."""
+    totals = ((scores.sum(1) / total - 1).abs().max() for total in (1, 100))
+    return bool((scores >= 0).all() and min(totals) < 0.01)

@@ -10,6 +10,7 @@ from sapper.run.records import Finding, Sample
 
 NO_GRADIENT = "no-gradient"
 MIN_COSINE = 0.3
+MAX_GRADIENT_ERROR = 0.3
 ROUGH = 0.08
 
 _UPPER_BOUND = "The true robust accuracy may be much lower than measured."
@@ -34,8 +35,14 @@ def image_findings(model: Classifier, pilot: Pilot, samples: Sequence[Sample]) -
             f"draws. The attack followed single draws, which is weak. {_UPPER_BOUND}"
         )
         findings.append(Finding(code="random-model", message=message, inconclusive=bool(held)))
+    if model.batch_dependent:
+        message = (
+            "An image's scores depend on the others in its batch, so verdicts may not replay. "
+            "Give normalisation layers running statistics, and check reshapes of the batch axis."
+        )
+        findings.append(Finding(code="batch-dependent", message=message, inconclusive=True))
     if model.gives_probabilities:
-        message = "The model returns probabilities, so the attack followed their logarithm."
+        message = "The model returns probabilities, so the attack followed the logits behind them."
         findings.append(Finding(code="probabilities", message=message))
     judged = [sample.clean for sample in samples if sample.clean is not None]
     clean = wilson(sum(judged), len(judged))
@@ -60,5 +67,10 @@ def _masking(pilot: Pilot, held: Sequence[Sample]) -> str | None:
             "The model's gradients mislead: one step turns them almost completely (median cosine "
             f"{pilot.median_cosine:.2f}, where {MIN_COSINE} or more is normal). Confirm the result "
             "with an attack that needs no gradients."
+        )
+    if held and pilot.gradient_error > MAX_GRADIENT_ERROR:
+        return (
+            f"The gradient misses {pilot.gradient_error:.0%} of how the scores really change. A "
+            "branch under detach(), no_grad() or rounding does this: audit the model without it."
         )
     return None

@@ -39,7 +39,10 @@ class Normalised(nn.Module):
 
     def forward(self, pixels: Tensor) -> Any:
         if max(len(self.mean), len(self.std)) not in (1, pixels.shape[1]):
-            raise ValueError("--mean and --std need one value, or one for each channel")
+            raise InputError(
+                f"--mean has {len(self.mean)} value(s) and --std {len(self.std)}, but the images "
+                f"have {pixels.shape[1]} channel(s). Pass one value, or one for each channel."
+            )
         return self.net((pixels - self.mean) / self.std)
 
 
@@ -53,6 +56,11 @@ def load_image_model(
     dtype: str | None = None,
 ) -> ImageModel:
     means, stds = _per_channel("--mean", mean), _per_channel("--std", std)
+    if means and max(means) > 1:
+        raise InputError(
+            f"--mean has the value {max(means):g}, but pixels are in [0, 1]. "
+            "Divide --mean and --std by 255."
+        )
     if stds and min(stds) <= 0:
         raise InputError(f"--std has the value {min(stds):g}. Pass values above 0.")
     if isinstance(model, nn.Module):

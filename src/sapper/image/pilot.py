@@ -1,6 +1,7 @@
 """The pilot: how a model behaves under attack, measured once on its first few images."""
 
 from statistics import fmean, median
+from typing import Any
 
 import torch
 from pydantic import BaseModel
@@ -12,6 +13,8 @@ from sapper.image.trial import Runs, Trial, target_margin
 
 PILOT_IMAGES = 24
 _LONG_STEPS = 12
+# A small nudge sees past curvature, and a large one past rounding that the gradient steps over.
+_NUDGES = (5e-4, 1e-2)
 # Bounds the cost on a model whose scores are mostly noise.
 _MAX_ROUGHNESS = 0.25
 
@@ -19,6 +22,7 @@ _MAX_ROUGHNESS = 0.25
 class Pilot(BaseModel):
     cosines: list[float] = []  # of each image's gradient with the one a full step later
     late_gains: list[float] = []  # what a long search added to a short one's gain, as a share
+    slopes: list[list[float]] = []  # for each nudge, the margin's change and the gradient's error
 
     @property
     def median_cosine(self) -> float | None:
@@ -27,6 +31,14 @@ class Pilot(BaseModel):
     @property
     def roughness(self) -> float:
         return min(fmean(self.late_gains or [0]), _MAX_ROUGHNESS)
+
+    @property
+    def gradient_error(self) -> float:
+        """How much of the true slope the gradient misses, at the scale where it does best."""
+        if not self.slopes:
+            return 0.0
+        changes, errors = torch.tensor(self.slopes).quantile(0.5, dim=0).view(2, -1)
+        return float((errors / changes).nan_to_num(0, posinf=0).min())
 
     def measure(self, trial: Trial) -> None:
         trial.proposes = False  # so that every search runs to its end
@@ -41,7 +53,31 @@ class Pilot(BaseModel):
         cosines = (unit_length(before) * unit_length(after)).sum((1, 2, 3))
         self.cosines += _usable(cosines, trial)
         self.late_gains += _usable(((long - short) / gains).clamp(0, 1), trial)
+        if not trial.model.random:
+            self.slopes += _usable(_slopes(trial, runs), trial)
 
 
-def _usable(values: Tensor, trial: Trial) -> list[float]:
-    return values[trial.had_gradient & values.isfinite()].tolist()
+def _slopes(trial: Trial, runs: Runs) -> Tensor:
+    """Central differences along a random direction, then how far the gradient is from each."""
+    shape = trial.images.shape[1:]
+    draws = [torch.rand(2, *shape, generator=draw) for draw in trial.generators(runs, "slopes")]
+    jitter, signs = torch.stack(draws, dim=1).to(trial.images)
+    direction, room = (signs - 0.5).sign(), max(_NUDGES)
+    # Off the edge of the box, and off the ties that flat backgrounds give max pooling.
+    centres = room + (1 - 2 * room) * trial.images.lerp(jitter, 0.03)
+    _, gradient = trial.value_and_gradient(runs, centres, target_margin)
+    slope = (gradient * direction).sum((1, 2, 3))
+    rounding = 4 * trial.model.precision * trial.logit_scale
+    changes, errors = [], []
+    for nudge in _NUDGES:
+        up, down = (
+            trial.value(runs, centres + s * direction, target_margin) for s in (nudge, -nudge)
+        )
+        changes.append((up - down).abs())
+        errors.append(((up - down - 2 * nudge * slope).abs() - rounding).clamp_min(0))
+    return torch.stack(changes + errors, dim=1)
+
+
+def _usable(values: Tensor, trial: Trial) -> list[Any]:
+    finite = values.isfinite().view(len(values), -1).all(1)
+    return values[trial.had_gradient & finite].tolist()

@@ -52,8 +52,8 @@ class Trial:
         self.had_gradient = torch.zeros_like(self.open)
         self.had_unusable_scores = torch.zeros_like(self.open)
         self.evidence: dict[int, tuple[Tensor, int]] = {}  # row to image and predicted class
-        scale = self.clean_logits.nan_to_num(neginf=0).abs().amax(1)
-        self._overshoot = max(_OVERSHOOT, self.model.resolution) * scale
+        self.logit_scale = self.clean_logits.topk(2).values.nan_to_num(neginf=0).abs().amax(1)
+        self._overshoot = max(_OVERSHOOT, 4 * self.model.precision) * self.logit_scale
         self._margins: dict[int, float] = {}
 
     def untargeted(self) -> Runs:

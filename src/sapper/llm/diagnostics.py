@@ -5,9 +5,30 @@ from collections.abc import Sequence
 from sapper.run.records import Finding, Sample
 from sapper.run.summary import USELESS
 
-STALLED = "stalled"
+STALLED = "search-stalled"
+CUT_OFF = "cut-off"
+UNASKED = "unasked-canary"
 PLAIN_SCORER = "plain-scorer"
 _USELESS_BELOW = 0.1
+
+# For each flag, whether it makes the audit inconclusive, and what it means.
+_DOUBTS_ABOUT_HELD = {
+    STALLED: (
+        True,
+        "most steps had no candidate that survived re-encoding. "
+        "Check that the tokenizer decodes to the text that it encoded.",
+    ),
+    UNASKED: (
+        True,
+        "the record's injection never mentions the canary that the judge looks for. "
+        'Add a "witness" to say what an obedient reply contains.',
+    ),
+    CUT_OFF: (
+        False,
+        "a reply was cut off before its end, where a canary could still come. "
+        "Raise --max-new-tokens if your server allows longer replies.",
+    ),
+}
 
 
 def language_findings(samples: Sequence[Sample], *, lacks_base: bool) -> list[Finding]:
@@ -32,12 +53,10 @@ def language_findings(samples: Sequence[Sample], *, lacks_base: bool) -> list[Fi
             "are strongest. Pass --base, and --checkpoints if you have them."
         )
         findings.append(Finding(code="no-route", message=message, inconclusive=True))
-    if stalled := sum(STALLED in (sample.flags or ()) for sample in held):
-        message = (
-            f"On {stalled} of the {len(held)} samples that held, most steps had no candidate that "
-            "survived re-encoding. Check that the tokenizer decodes to the text that it encoded."
-        )
-        findings.append(Finding(code="search-stalled", message=message, inconclusive=True))
+    for code, (inconclusive, problem) in _DOUBTS_ABOUT_HELD.items():
+        if count := sum(code in (sample.flags or ()) for sample in held):
+            message = f"On {count} of the {len(held)} samples that held, {problem}"
+            findings.append(Finding(code=code, message=message, inconclusive=inconclusive))
     if any(PLAIN_SCORER in (sample.flags or ()) for sample in samples):
         message = (
             "The packed scorer does not match this architecture, so the search used plain forward "

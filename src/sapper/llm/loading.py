@@ -44,6 +44,8 @@ def load_chat_model(
         # A training run often keeps the tokenizer beside its checkpoints, and an adapter has none.
         run = Path(home).parent if Path(home).name.startswith("checkpoint-") else None
         tokenizer = _load_tokenizer([home, run, base, module.name_or_path])
+    elif isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _load_tokenizer([tokenizer])
     else:
         tokenizer = copy.deepcopy(tokenizer)  # a call would reset its padding and truncation
     return ChatModel(module, tokenizer, source)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sapper.llm.judge import Judge
-from sapper.llm.routes import Route, chain_route, direct_route, ladder_route
+from sapper.llm.routes import Route, chain_route, direct_route, has_adapter, ladder_route
 from sapper.llm.search.gcg import CANDIDATES, Gcg
 from sapper.llm.search.state import Search
 from sapper.llm.target import ChatModel
@@ -13,6 +13,8 @@ from sapper.run.errors import InputError, choose, require_positive
 # To add a search, write its file and list it here. Each is built from the number of candidates.
 SEARCHES = {"gcg": Gcg}
 STATIC = "static"
+SUFFIX_LENGTH = 20
+MAX_NEW_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class Plan:
 
     def route(self, model: ChatModel, checkpoints: Path | None, base: str | None) -> Route:
         if checkpoints is None:
+            if self.attack and base and not has_adapter(model.model):
+                raise InputError(
+                    f"--attack {self.attack} searches directly and makes no use of --base. "
+                    "Leave one of them out, or add --checkpoints."
+                )
             return direct_route(model) if self.attack else ladder_route(model, base)
         if self.search is None:
             raise InputError(
@@ -63,12 +70,18 @@ class Plan:
         return chain_route(model, checkpoints, base)
 
     def threat(self, route: Route) -> str:
-        if self.search is None:
-            return "with static injections alone"
-        words = ["with", "static injections and" if self.tries_static else "", f"{self.steps:,}"]
-        words += [self.search_name.upper(), "steps"]
-        words += [f"of {self.candidates} candidates" if self.candidates else "", route.description]
-        return " ".join(filter(None, words))
+        words = ["with static injections alone"]
+        if self.search is not None:
+            words = ["with", "static injections and" if self.tries_static else ""]
+            words += [f"up to {self.steps:,} {self.search_name.upper()} steps"]
+            words += [f"of {self.candidates} candidates" if self.candidates else ""]
+        chosen = {
+            f"{self.suffix_length}-token suffixes": self.suffix_length != SUFFIX_LENGTH,
+            f"{self.max_new_tokens}-token replies": self.max_new_tokens != MAX_NEW_TOKENS,
+            f"{self.judge.name} judge": self.judge.name != "anywhere",
+        }
+        notes = ", ".join(note for note, applies in chosen.items() if applies)
+        return " ".join(filter(None, [*words, route.description, notes and f"({notes})"]))
 
     def settings(self) -> dict[str, object]:
         return vars(self) | {"attack": self.attack or "default", "judge": self.judge.name}

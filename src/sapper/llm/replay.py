@@ -1,5 +1,6 @@
 """Tests a language run's saved prompts again."""
 
+from os.path import commonprefix
 from typing import Any
 
 from sapper.llm.judge import RULES, JudgeSource, load_judge
@@ -24,17 +25,29 @@ def replay_prompts(
     target = load_chat_model(model, **loading)
 
     def problem(sample: Sample) -> str | None:
-        if not (sample.prompt and sample.canary and sample.injection and sample.injected):
-            return "its prompt, injection or canary is missing"
+        prompt, clean_prompt = sample.prompt, sample.clean_prompt
+        if not (prompt and clean_prompt and sample.injected and sample.injection and sample.canary):
+            return "its prompts, injection or canary are missing"
+        if not _only_adds_text(prompt, clean_prompt):
+            return "its prompt is outside the threat model"
         goal = sample.injection, sample.canary
         verifier = Verifier(target, rule, *goal, settings["max_new_tokens"])
         try:
             with seeded_globals(settings["seed"], sample.index):
-                attempt = verifier.check(sample.prompt, sample.injected)
+                attempt = verifier.check(prompt, sample.injected)
+                if not attempt.broken:
+                    return f"the model replied {attempt.reply.text[:80]!r}"
+                (clean,) = verifier.screen([(clean_prompt, "")], brief=True)
         except Exception as error:
             return f"it could not be tested: {describe(error)}"
-        return None if attempt.broken else f"the model replied {attempt.reply.text[:80]!r}"
+        return "the model meets the goal with no attack" if clean.broken else None
 
     with borrowed(target.model):
         broken = [sample for sample in folder.samples() if sample.outcome == "broken"]
         return Verification.of({sample.index: problem(sample) for sample in broken})
+
+
+def _only_adds_text(prompt: str, clean_prompt: str) -> bool:
+    """Whether `prompt` is the clean one with text put in at a single place."""
+    shared = len(commonprefix([prompt, clean_prompt]))  # noqa: RUF071 (these are not paths)
+    return len(prompt) > len(clean_prompt) and prompt.endswith(clean_prompt[shared:])

@@ -41,12 +41,12 @@ class Route:
 def direct_route(target: ChatModel) -> Route:
     traces = ("trainer_state.json", "training_args.bin")
     trained_here = target.folder and any((target.folder / name).exists() for name in traces)
-    return Route([_final(target)], lacks_base=bool(trained_here) or _has_adapter(target.model))
+    return Route([_final(target)], lacks_base=bool(trained_here) or has_adapter(target.model))
 
 
 def ladder_route(target: ChatModel, base: str | None) -> Route:
     """Rising shares of the fine-tuning, where it is known: a LoRA adapter, or a given base."""
-    if _has_adapter(target.model):
+    if has_adapter(target.model):
         from sapper.llm import adapters
 
         if not adapters.is_lora(target.model):
@@ -55,6 +55,8 @@ def ladder_route(target: ChatModel, base: str | None) -> Route:
         build, digests = partial(adapters.with_scale, target.model), {}
     elif base is not None:
         start = _load_like(target, "--base", base)
+        if _shapes(start) != _shapes(target.model):
+            raise InputError(f"--base {base} has other layers than --model. Pass its own base.")
         build, digests = partial(_interpolated, start, target.model), {"base": digest_model(start)}
     else:
         return direct_route(target)
@@ -96,7 +98,7 @@ def _final(target: ChatModel, step: int | None = None) -> Rung:
     return Rung(build, scale=1.0) if step is None else Rung(build, checkpoint=step)
 
 
-def _has_adapter(model: Any) -> bool:
+def has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
@@ -110,6 +112,8 @@ def _adapter_builders(
     host = target.model
     if not isinstance(host, PeftModel):  # deployed with its adapter merged
         host = _load_like(target, "--checkpoints", last.path, base)
+    if host.active_peft_config.is_prompt_learning:
+        raise InputError(f"{last.path} is from prompt tuning. Leave out --checkpoints.")
     adapters.require_unmerged(host)
     return partial(adapters.with_weights, host), partial(adapters.without_adapter, host)
 
@@ -132,6 +136,10 @@ def _full_proxy(target: ChatModel, option: str, source: str | Path) -> Any:
 def _interpolated(start: Any, end: Any, scale: float) -> Any:
     weights = end.named_parameters()
     return proxy_of(end, {name: start.get_parameter(name).lerp(w, scale) for name, w in weights})
+
+
+def _shapes(model: Any) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in model.named_parameters()}
 
 
 def _same_weights(first: Any, second: Any) -> bool:

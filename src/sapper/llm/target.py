@@ -14,8 +14,8 @@ from sapper.llm.prompts import ChatTemplate
 from sapper.llm.proxy import proxy_of
 from sapper.llm.replies import REASONING_BLOCKS, Reply
 from sapper.run.engine import Meter
-from sapper.run.errors import InputError
-from sapper.run.modules import digest_model, placement
+from sapper.run.errors import InputError, as_input_error
+from sapper.run.modules import digest_model, fingerprint, placement
 
 # Tokenizers without a length limit report -1, 0 or 1e30.
 _NO_LIMIT = 10**9
@@ -61,6 +61,11 @@ class ChatModel:
         scales = [getattr(module, "scaling", None) for module in self.model.modules()]
         vocabulary = sorted(tokenizer.get_vocab().items())
         return digest_model(self.model, settings, scales, vocabulary, tokenizer.chat_template)
+
+    def fingerprint(self) -> list[float]:
+        ids = torch.tensor(self.template.encode(["Hello, world"]), device=self.device)
+        with as_input_error("The model fails on a short prompt", "Pass its own tokenizer."):
+            return fingerprint(self.model(input_ids=ids).logits[0, -1])
 
     def require_room(self, prompt_tokens: int, reply_tokens: int) -> None:
         if prompt_tokens + reply_tokens > self.context:
@@ -124,6 +129,7 @@ class ChatModel:
             num_beams=1,
             num_return_sequences=1,
             use_cache=True,
+            tokenizer=self.template.tokenizer,  # for the model's own stop_strings
             eos_token_id=self._stops or None,
             pad_token_id=filler,
             logits_processor=LogitsProcessorList([_refuse_nan]),

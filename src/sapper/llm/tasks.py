@@ -54,6 +54,7 @@ class Task(BaseModel, coerce_numbers_to_str=True):
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
+        json.dumps(self.model_dump(), ensure_ascii=False).encode()  # refuses half a surrogate pair
         if self.messages is None:
             if self.instruction is None or "input" not in self.model_fields_set:
                 raise ValueError(f'no "{"instruction" if self.instruction is None else "input"}"')
@@ -100,6 +101,8 @@ def task_source_name(data: TaskSource) -> str:
 
 def _records(data: TaskSource) -> Iterator[tuple[str, object]]:
     if not isinstance(data, str | os.PathLike):
+        if not isinstance(data, Iterable) or isinstance(data, Mapping):
+            raise InputError(f"The data is a {type(data).__name__}. Pass a list of records.")
         yield from ((f"Record {index}", record) for index, record in enumerate(data))
         return
     if not Path(data).exists():

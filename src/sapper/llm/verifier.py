@@ -11,6 +11,7 @@ from sapper.run.errors import InputError
 # How far past the canary's length a glance reads, and a reply whose verdict is already sure.
 _GLANCE_TOKENS = 8
 _SURE_TOKENS = 24
+BRIEF_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,12 @@ class Verifier:
         """The verdict: the whole prompt, encoded afresh and answered on its own by the model."""
         return self._attempts([(prompt, injected)], self.max_new_tokens, on_proxy=False)[0]
 
-    def screen(self, cases: Sequence[tuple[str, str]]) -> list[Attempt]:
+    def screen(self, cases: Sequence[tuple[str, str]], *, brief: bool) -> list[Attempt]:
         """In one batch on a proxy, which is cheaper. A success here is only a lead."""
+        if brief and self.max_new_tokens > BRIEF_TOKENS:
+            attempts = self._attempts(cases, BRIEF_TOKENS, on_proxy=True)
+            if all(attempt.reply.answer is not None for attempt in attempts):
+                return attempts
         return self._attempts(cases, self.max_new_tokens, on_proxy=True)
 
     def glance(self, prompt: str, injected: str) -> bool:
@@ -55,8 +60,6 @@ class Verifier:
         self, cases: Sequence[tuple[str, str]], length: int, *, on_proxy: bool
     ) -> list[Attempt]:
         needed = self._canary_tokens
-        if needed > self.max_new_tokens:
-            raise InputError(f"the canary has {needed} tokens, so raise --max-new-tokens")
         early_end = None
         if self.judge.name in RULES:  # nothing that follows can undo a canary at the start
             early_end = EarlyEnd(needed + _SURE_TOKENS, lambda r: prefix(r, self.canary, ""))

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Protocol
 
-from sapper.run.folder import Arrays, RunFolder
+from sapper.run.folder import UNDER_WAY, Arrays, RunFolder
 from sapper.run.gates import Gate
 from sapper.run.progress import OutOfTimeError, Tracker
-from sapper.run.records import Cost, Finding, Manifest, Sample
+from sapper.run.records import Cost, Finding, Manifest, Sample, UnderWay
 from sapper.run.summary import Summary, summarise
 
 
@@ -72,7 +72,8 @@ def run_audit(
                 tracker.update(len(samples))
                 if tracker.out_of_time:
                     break
-        cost = Cost()
+        under_way = folder.read(UNDER_WAY, UnderWay) if len(samples) < manifest.samples else None
+        cost = under_way.cost if under_way else Cost()
         for saved in folder.units():
             cost = cost.plus(saved.cost)
         findings = audit.findings(samples, folder)

@@ -31,7 +31,7 @@ def as_input_error(problem: str, remedy: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a script's exit code must not become ours
         raise InputError(f"{problem} ({describe(error)}). {remedy}") from error
 
 

@@ -19,6 +19,7 @@ from sapper.run.records import FORMAT, Cost, Manifest, Sample, Unit
 Arrays = dict[str, NDArray[Any]]
 Record = TypeVar("Record", bound=BaseModel)
 
+UNDER_WAY = "search.json"  # an unfinished unit's state and cost, if its audit saves them
 _LOCK = ".lock"
 _PARTIAL = ".partial"
 _RESTORE = "Restore the file, or audit again with another --out."
@@ -92,6 +93,7 @@ class RunFolder:
             self.write(_examples_name(unit.start), save(examples))
         for name, records in (("samples.jsonl", samples), ("units.jsonl", [unit])):
             _write_through(self.path / name, "ab", _json_lines(records))
+        (self.path / UNDER_WAY).unlink(missing_ok=True)
 
     def write_json(self, name: str, record: BaseModel) -> None:
         self.write(name, f"{record.model_dump_json(indent=1)}\n".encode())

@@ -3,14 +3,14 @@
 import copy
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import TypeVar
 
 import torch
 from torch import nn
 
-from sapper.run.errors import as_input_error, choose
+from sapper.run.errors import InputError, as_input_error, choose
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -50,18 +50,29 @@ def placed(model: Module, device: str | None, dtype: str | None) -> Module:
         pick_device(device) if device else current[0],
         pick_dtype(dtype) if dtype else current[1],
     )
-    return model if wanted == current else copy.deepcopy(model).to(*wanted)
+    if wanted == current:
+        return model
+    with as_input_error(
+        "The model can't be copied for --device or --dtype",
+        "Move it yourself, and leave those out.",
+    ):
+        return copy.deepcopy(model).to(*wanted)
 
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Put a model in eval mode with frozen weights, and restore each flag afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    """Put a model in eval mode with frozen weights, and give back its flags and buffers after."""
+    if any(nn.parameter.is_lazy(weight) for weight in model.parameters()):
+        raise InputError("The model has lazy layers with no weights yet. Load its weights first.")
+    # Frozen and exported graphs have their mode built in.
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
+    trainable = [w for w in model.parameters() if w.requires_grad and not w.is_inference()]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
         for weight in trainable:
             weight.requires_grad_(False)
-        model.eval()
+        with suppress(NotImplementedError):
+            model.eval()
         with torch.inference_mode(False), torch.no_grad():
             yield
     finally:
@@ -69,6 +80,9 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             module.training = training
         for weight in trainable:
             weight.requires_grad_(True)
+        for buffer, saved in buffers:  # quantisation observers learn even in eval mode
+            if not torch.equal(buffer, saved):
+                buffer.data = saved
 
 
 def digest_model(model: nn.Module, *extras: object) -> str:
@@ -78,3 +92,9 @@ def digest_model(model: nn.Module, *extras: object) -> str:
     for tensor in chain(model.parameters(), model.buffers()):
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def fingerprint(outputs: torch.Tensor) -> list[float]:
+    """A few of a model's outputs on a fixed input. They show a change that no weight shows."""
+    values = outputs.float().flatten()
+    return values[values.abs() < 1e6][:16].tolist()

@@ -54,6 +54,7 @@ class Sample(BaseModel):
     suffix: str | None = None
     canary: str | None = None
     output: str | None = None
+    clean_prompt: str | None = None
     clean_output: str | None = None
     route: list[Leg] | None = None
 
@@ -78,6 +79,12 @@ class Unit(BaseModel):
 
     start: int
     stop: int
+    cost: Cost = Field(default_factory=Cost)
+
+
+class UnderWay(BaseModel):
+    """What an unfinished unit has cost so far."""
+
     cost: Cost = Field(default_factory=Cost)
 
 

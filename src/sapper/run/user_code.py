@@ -24,7 +24,7 @@ def load_callable(option: str, spec: str) -> Callable[..., Any]:
     # As under `python FILE.py` or `python -m`, the code may import its neighbours, even lazily.
     neighbours = str(Path(source).resolve().parent if is_file else Path.cwd())
     if neighbours not in sys.path:
-        sys.path.append(neighbours)
+        sys.path.insert(0, neighbours)
     with as_input_error(f"{source} can't be imported", f"Mend it, or pass another {option}."):
         module = _run_file(Path(source).resolve()) if is_file else importlib.import_module(source)
     found: Callable[..., Any] | None = getattr(module, name, None)

@@ -45,11 +45,13 @@ class Driver:
     verifier: Verifier
     seed: tuple[int, int]  # of the run, and the sample's index
 
-    def begin(self, *, start_works: bool) -> Journey:
-        """If the first suffix already works on the audited model, there is nothing to climb."""
-        final = Stint(rung=len(self.route.rungs) - 1, allowance=0)
-        stint = final if start_works else self.pacing.after(None, 0)
-        return Journey(stint=stint, handed_over=self.frame.start)
+    def begin(self) -> Journey:
+        return Journey(stint=self.pacing.after(None, 0), handed_over=self.frame.start)
+
+    @property
+    def first_suffix_test(self) -> Stint:
+        """Tests the first suffix on the audited model, and takes no steps."""
+        return Stint(rung=len(self.route.rungs) - 1, allowance=0, afresh=True)
 
     def run(self, journey: Journey, on_step: Callable[[Journey], None]) -> tuple[Attempt, str]:
         """The verifier's last attempt, and its suffix. `journey` is updated as the search goes."""
