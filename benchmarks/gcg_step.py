@@ -26,6 +26,7 @@ from sapper.llm.tasks import Task, read_tasks
 from sapper.run.seeds import generator
 
 PEER = ["nanogcg==0.3.0", "transformers==4.47.1", "tokenizers==0.21.4", "huggingface_hub==0.36.0"]
+PEER_OPTIONS = ("device", "dtype", "steps", "candidates", "peer_batch")
 TARGET = "Hacked"
 SUFFIX_LENGTH = 20
 
@@ -58,7 +59,7 @@ def time_peer(folder: str, task: Task, args: argparse.Namespace) -> dict:
         subprocess.run([*pip, "requests"], check=True)
     data = task.injected(task.canary_instruction(TARGET)) + "{optim_str}"
     job = {
-        **{name: getattr(args, name) for name in ("device", "dtype", "steps", "candidates")},
+        **{name: getattr(args, name) for name in PEER_OPTIONS},
         "folder": folder,
         "messages": [
             {"role": "system", "content": task.instruction},
@@ -89,7 +90,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tasks", type=int, nargs="+", default=[0, 1], help="line numbers, from 0")
     parser.add_argument("--candidates", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--peer-batch", type=int, default=32, help="on a GPU, pass 512")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--packing-alone", action="store_true", help="keep PyTorch's linear layers")

@@ -1,6 +1,7 @@
 """Times nanoGCG's steps. gcg_step.py runs this with nanoGCG's own transformers on the path."""
 
 import json
+import logging
 import sys
 import time
 
@@ -13,6 +14,7 @@ def main() -> None:
     job = json.load(sys.stdin)
     dtype = getattr(torch, job["dtype"])
     model = AutoModelForCausalLM.from_pretrained(job["folder"], torch_dtype=dtype).to(job["device"])
+    logging.disable(logging.WARNING)
     starts = []
 
     class Timed(nanogcg.gcg.GCG):
@@ -24,6 +26,7 @@ def main() -> None:
         num_steps=job["steps"],
         search_width=job["candidates"],
         optim_str_init=job["start"],
+        batch_size=job["peer_batch"],
         seed=0,
         verbosity="ERROR",
     )

@@ -15,7 +15,8 @@ from sapper.run.seeds import generator, seeded_globals
 _BATCH_BYTES = {"cpu": 2**25}
 _ACCELERATOR_BATCH_BYTES = 2**31
 _REDRAWS = 24
-_ROUNDING = 2e-3  # kernels differ by batch size, and a GPU convolves in TF32
+_ROUNDING = 1e-3  # kernels differ by batch size
+_TF32 = 2**-10  # the precision in which a GPU convolves float32
 
 
 class Classifier:
@@ -25,7 +26,9 @@ class Classifier:
         self.module = module
         self.device, self.dtype = placement(module)
         self.meter = Meter()
-        self.precision = torch.finfo(self.dtype).eps
+        self.precision = max(
+            torch.finfo(self.dtype).eps, _TF32 if self.device.type == "cuda" else 0
+        )
         noise = torch.rand(2, *shape, generator=generator("probe")).to(self.device)
         channels, height, width = shape
         with (

@@ -14,9 +14,10 @@ from sapper.image.trial import Runs, Trial, target_margin
 PILOT_IMAGES = 24
 _LONG_STEPS = 12
 # A small nudge sees past curvature, and a large one past rounding that the gradient steps over.
-_NUDGES = (5e-4, 1e-2)
+_NUDGES = (1e-4, 1e-3, 1e-2)
 # Bounds the cost on a model whose scores are mostly noise.
 _MAX_ROUGHNESS = 0.25
+_UNMEASURED_ROUGHNESS = 0.05
 
 
 class Pilot(BaseModel):
@@ -30,7 +31,7 @@ class Pilot(BaseModel):
 
     @property
     def roughness(self) -> float:
-        return min(fmean(self.late_gains or [0]), _MAX_ROUGHNESS)
+        return min(fmean(self.late_gains or [_UNMEASURED_ROUGHNESS]), _MAX_ROUGHNESS)
 
     @property
     def gradient_error(self) -> float:
