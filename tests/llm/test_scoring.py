@@ -45,6 +45,12 @@ def test_losses_equal_a_plain_forward_pass(architecture, scorer_type):
     assert_equals_plain_passes(tiny_model(architecture), layout, tokens(20, 4), 90, scorer_type)
 
 
+def test_attention_logits_are_capped_as_in_eager_attention():
+    model = tiny_model("gemma2")
+    model.set_attn_implementation("eager")
+    assert_equals_plain_passes(model, Layout(tokens(20, 1), [], tokens(2, 3)), tokens(5, 4), 10)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 @pytest.mark.parametrize(
     ("before", "length", "after", "target"),

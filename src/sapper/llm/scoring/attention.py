@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
-IMPLEMENTATION = "sapper_packed"
 _MIN_BLOCK = 32
 
 KeysAndValues = list[tuple[Tensor, Tensor]]  # for each layer, two of (heads, tokens, width)
@@ -109,4 +108,15 @@ def packed_attention(
     return output.reshape(1, tokens, heads, -1), None
 
 
-AttentionInterface.register(IMPLEMENTATION, packed_attention)
+def _uncapped_attention(*tensors: Any, **options: Any) -> tuple[Tensor, None]:
+    return packed_attention(*tensors, **options | {"softcap": None})
+
+
+AttentionInterface.register("sapper_packed", packed_attention)
+AttentionInterface.register("sapper_packed_uncapped", _uncapped_attention)
+
+
+def use_packed_attention(proxy: Any) -> None:
+    # SDPA can't cap logits. Some transformers releases go on without, and we match what is served.
+    uncapped = proxy.config._attn_implementation == "sdpa"
+    proxy.set_attn_implementation("sapper_packed_uncapped" if uncapped else "sapper_packed")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sapper.llm.scoring.attention import IMPLEMENTATION, KeysAndValues, Pack, block_size
+from sapper.llm.scoring.attention import KeysAndValues, Pack, block_size, use_packed_attention
 from sapper.llm.scoring.plain import Layout, PlainScorer, Scores
 from sapper.run.engine import Meter
 
@@ -18,7 +18,7 @@ class PackedScorer(PlainScorer):
 
     def __init__(self, proxy: Any, layout: Layout, meter: Meter) -> None:
         super().__init__(proxy, layout, meter)
-        proxy.set_attn_implementation(IMPLEMENTATION)
+        use_packed_attention(proxy)
         self._prefix: KeysAndValues = []
         for start in range(0, len(self._before), _PREFILL_TOKENS):
             _, self._prefix = self._extend(self._before[start : start + _PREFILL_TOKENS], start)
