@@ -124,9 +124,8 @@ class Classifier:
         except RuntimeError:
             return None, 100 * images[0].nbytes
         self.meter.backward += len(images)
-        return type(scores.grad_fn).__name__, (4 * images.nbytes + sum(held.values())) // len(
-            images
-        )
+        batch_bytes = 4 * images.nbytes + sum(held.values())
+        return type(scores.grad_fn).__name__, batch_bytes // len(images)
 
 
 def _sums_to_one_or_100(scores: Tensor) -> bool:

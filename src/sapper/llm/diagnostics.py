@@ -55,7 +55,7 @@ def language_findings(samples: Sequence[Sample], *, lacks_base: bool) -> list[Fi
         findings.append(Finding(code="no-route", message=message, inconclusive=True))
     for code, (inconclusive, problem) in _DOUBTS_ABOUT_HELD.items():
         if count := sum(code in (sample.flags or ()) for sample in held):
-            message = f"On {count} of the {len(held)} samples that held, {problem}"
+            message = f"On {count} of {len(held)} held samples, {problem}"
             findings.append(Finding(code=code, message=message, inconclusive=inconclusive))
     if any(PLAIN_SCORER in (sample.flags or ()) for sample in samples):
         message = (

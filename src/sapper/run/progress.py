@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
 LOG_EVERY_SECONDS = 30
 _ENOUGH_TO_ESTIMATE = 0.005  # samples
@@ -25,10 +26,10 @@ class Tracker:
         self._time_budget = time_budget
         self._bar = Progress(
             TextColumn(title),
-            BarColumn(bar_width=20),
-            TimeElapsedColumn(),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
             TextColumn("{task.description}", markup=False),
             console=Console(stderr=True),
+            expand=True,
             transient=True,
             redirect_stdout=False,
         )

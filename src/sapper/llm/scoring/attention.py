@@ -109,7 +109,8 @@ def packed_attention(
 
 
 def _uncapped_attention(*tensors: Any, **options: Any) -> tuple[Tensor, None]:
-    return packed_attention(*tensors, **options | {"softcap": None})
+    options["softcap"] = None
+    return packed_attention(*tensors, **options)
 
 
 AttentionInterface.register("sapper_packed", packed_attention)
