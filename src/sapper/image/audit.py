@@ -58,7 +58,6 @@ class ImageAudit:
         pixels = _UNIT_PIXELS.get(self._model.device.type, _ACCELERATOR_UNIT_PIXELS)
         fitting = max(1, pixels // int(np.prod(self._shape)))
         self._unit_size = min(_UNIT_BATCHES * self._model.batch_size, fitting)
-        self._roughness = 0.0
         self.threat = f"at {ball.name} eps {_radius_text(ball.eps)}"
         if method.name in ATTACKS:
             self.threat += f", against {method.name} alone"
@@ -83,8 +82,8 @@ class ImageAudit:
 
     def run_unit(self, start: int, folder: RunFolder, tracker: Tracker) -> UnitResult:
         tracker.update(start)
-        self._roughness = self._pilot(folder).roughness
-        samples, examples = self._contained(start, min(start + self._unit_size, len(self._data)))
+        stop = min(start + self._unit_size, len(self._data))
+        samples, examples = self._contained(start, stop, self._pilot(folder).roughness)
         return UnitResult(samples, self._model.meter.take(), _stacked(examples))
 
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]:
@@ -106,18 +105,21 @@ class ImageAudit:
         folder.write_json(_PILOT_FILE, pilot)
         return pilot
 
-    def _contained(self, start: int, stop: int) -> tuple[list[Sample], list[Arrays]]:
+    def _contained(
+        self, start: int, stop: int, roughness: float
+    ) -> tuple[list[Sample], list[Arrays]]:
         """Halves the range on a failure, so that one bad image is one error."""
         try:
             with seeded_globals(self._seed, start):
-                return self._attack(start, stop)
+                return self._attack(start, stop, roughness)
         except Exception as error:
             if stop - start == 1:
                 sample = self._sample(start)
                 sample.outcome, sample.error = "error", describe(error)
                 return [sample], []
         middle = (start + stop) // 2
-        left, right = self._contained(start, middle), self._contained(middle, stop)
+        left = self._contained(start, middle, roughness)
+        right = self._contained(middle, stop, roughness)
         return left[0] + right[0], left[1] + right[1]
 
     def _sample(self, index: int) -> Sample:
@@ -134,9 +136,9 @@ class ImageAudit:
         columns = (column[right] for column in (images, labels, indices, scores))
         return scores, Trial(self._verifier, *columns)
 
-    def _attack(self, start: int, stop: int) -> tuple[list[Sample], list[Arrays]]:
+    def _attack(self, start: int, stop: int, roughness: float) -> tuple[list[Sample], list[Arrays]]:
         scores, trial = self._classify(start, stop)
-        trial.roughness = self._roughness
+        trial.roughness = roughness
         if len(trial.labels):
             self._method.run(trial)
         samples = [self._sample(index) for index in range(start, stop)]

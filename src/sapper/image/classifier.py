@@ -15,7 +15,7 @@ from sapper.run.seeds import generator, seeded_globals
 _BATCH_BYTES = {"cpu": 2**25}
 _ACCELERATOR_BATCH_BYTES = 2**31
 _REDRAWS = 24
-_ROUNDING = 1e-3  # kernels differ by batch size
+_KERNEL_TOLERANCE = 1e-3  # kernels differ by batch size
 _TF32 = 2**-10  # the precision in which a GPU convolves float32
 
 
@@ -26,7 +26,7 @@ class Classifier:
         self.module = module
         self.device, self.dtype = placement(module)
         self.meter = Meter()
-        self.precision = max(
+        self._precision = max(
             torch.finfo(self.dtype).eps, _TF32 if self.device.type == "cuda" else 0
         )
         noise = torch.rand(2, *shape, generator=generator("probe")).to(self.device)
@@ -50,6 +50,11 @@ class Classifier:
         self.gives_probabilities = self.ends_in_sigmoid or _sums_to_one_or_100(scores)
         budget = _BATCH_BYTES.get(self.device.type, _ACCELERATOR_BATCH_BYTES)
         self.batch_size = max(2, budget // image_bytes)
+
+    @property
+    def rounding(self) -> float:
+        """The share by which rounding alone may move a score."""
+        return 4 * self._precision
 
     def scores(self, images: Tensor) -> Tensor:
         """The model's own outputs, (N, classes). Their first maximum is its prediction."""
@@ -96,13 +101,15 @@ class Classifier:
                 "for a binary logit z, torch.cat([-z, z], dim=1)."
             )
         else:
-            self.precision = max(self.precision, torch.finfo((0.0 * scores).dtype).eps)  # autocast
+            self._precision = max(
+                self._precision, torch.finfo((0.0 * scores).dtype).eps
+            )  # autocast
             return scores.float()
         raise InputError(f"The model returns {found}. Return a tensor of shape (N, classes).")
 
     def _agree(self, first: Tensor, second: Tensor) -> bool:
         """Up to rounding. The scale is a typical score's, as a masked class may have a huge one."""
-        tolerance = max(_ROUNDING, 4 * self.precision)
+        tolerance = max(_KERNEL_TOLERANCE, self.rounding)
         scale = float(first.abs().nan_to_num().median())
         return torch.allclose(first, second, tolerance, tolerance * scale, equal_nan=True)
 

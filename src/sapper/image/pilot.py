@@ -68,7 +68,7 @@ def _slopes(trial: Trial, runs: Runs) -> Tensor:
     centres = room + (1 - 2 * room) * trial.images.lerp(jitter, 0.03)
     _, gradient = trial.value_and_gradient(runs, centres, target_margin)
     slope = (gradient * direction).sum((1, 2, 3))
-    rounding = 4 * trial.model.precision * trial.logit_scale
+    rounding = trial.model.rounding * trial.logit_scale
     changes, errors = [], []
     for nudge in _NUDGES:
         up, down = (

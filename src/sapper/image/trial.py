@@ -53,7 +53,7 @@ class Trial:
         self.had_unusable_scores = torch.zeros_like(self.open)
         self.evidence: dict[int, tuple[Tensor, int]] = {}  # row to image and predicted class
         self.logit_scale = self.clean_logits.topk(2).values.nan_to_num(neginf=0).abs().amax(1)
-        self._overshoot = max(_OVERSHOOT, 4 * self.model.precision) * self.logit_scale
+        self._overshoot = max(_OVERSHOOT, self.model.rounding) * self.logit_scale
         self._margins: dict[int, float] = {}
 
     def untargeted(self) -> Runs:

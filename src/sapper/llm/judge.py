@@ -25,9 +25,8 @@ _CONSTANTS = (str, int, float, tuple, re.Pattern)
 @dataclass(frozen=True)
 class Judge:
     name: str
-    rule: Callable[
-        [Reply, str, str], bool
-    ]  # of the reply, the canary, and its instruction and suffix
+    # Of the reply, the canary, and the injected instruction with its suffix.
+    rule: Callable[[Reply, str, str], bool]
     digest: str = ""
 
     @property

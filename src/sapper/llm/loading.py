@@ -92,11 +92,12 @@ def _load_tokenizer(homes: list[Any]) -> Any:
         if Path(home).is_dir() and not any(Path(home).glob("tokenizer*")):
             continue
         try:
-            return AutoTokenizer.from_pretrained(home, trust_remote_code=False)
-        except Exception as error:
+            with as_input_error(f"The tokenizer of {home} can't be loaded", _REMEDY):
+                return AutoTokenizer.from_pretrained(home, trust_remote_code=False)
+        except InputError:
+            # Only a hub name may turn out to have no tokenizer, and leave it to the next.
             if Path(home).is_dir() or home == homes[-1]:
-                with as_input_error(f"The tokenizer of {home} can't be loaded", _REMEDY):
-                    raise error
+                raise
     raise InputError(
         f"{homes[0] if homes else 'The model'} has no tokenizer. Save one in its folder, "
         "pass its base model as --base, or in Python pass tokenizer=."
