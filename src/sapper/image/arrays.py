@@ -52,7 +52,8 @@ class ArrayImages:
             images = self._model.resize(images)
         return images.expand(-1, *shape).clamp(0, 1)
 
-    def labels(self, classes: int) -> tuple[Tensor, list[str] | None]:
+    def labels(self, classes: int | None) -> tuple[Tensor, list[str] | None]:
+        classes = classes or int(self._labels.max()) + 1
         outside = np.flatnonzero((self._labels < 0) | (self._labels >= classes))
         if len(outside):
             raise InputError(

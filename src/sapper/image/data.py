@@ -26,7 +26,7 @@ class ImageData(Protocol):
     def images(self, start: int, stop: int, shape: tuple[int, ...]) -> Tensor:
         """Float32 pixels in [0, 1], as (N, C, H, W)."""
 
-    def labels(self, classes: int) -> tuple[Tensor, list[str] | None]:
+    def labels(self, classes: int | None) -> tuple[Tensor, list[str] | None]:
         """Every image's label, and the classes' names if they are known."""
 
     def name(self, index: int) -> str | None: ...

@@ -49,8 +49,11 @@ class FolderImages:
     def images(self, start: int, stop: int, shape: tuple[int, ...]) -> Tensor:
         return torch.stack([self._read(file, shape[0]) for file in self._files[start:stop]])
 
-    def labels(self, classes: int) -> tuple[Tensor, list[str] | None]:
+    def labels(self, classes: int | None) -> tuple[Tensor, list[str] | None]:
         known, names = self._model.class_ids or [], self._model.class_names
+        classes = classes or max(
+            [len(self._classes), *(int(n) + 1 for n in self._classes if n.isdecimal())]
+        )
         if set(self._classes) <= set(known):
             numbers = {name: number for number, name in enumerate(known)}
         elif all(name.isdecimal() and int(name) < classes for name in self._classes):

@@ -1,6 +1,7 @@
 """Turns --model into a module from pixels to class scores."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,9 @@ from sapper.run.modules import pick_device, pick_dtype, placed, placement
 from sapper.run.seeds import seeded_globals
 from sapper.run.user_code import load_callable
 
-ImageModelSource = str | nn.Module | Callable[[], nn.Module]
+ImageModelSource = str | os.PathLike[str] | nn.Module | Callable[[], nn.Module]
+Weights = str | os.PathLike[str] | Mapping[str, Any] | None
+Size = int | str | Sequence[int] | None
 PerChannel = float | Sequence[float] | None
 
 
@@ -50,6 +53,8 @@ class Normalised(nn.Module):
 def load_image_model(
     model: ImageModelSource,
     *,
+    weights: Weights = None,
+    size: Size = None,
     mean: PerChannel = None,
     std: PerChannel = None,
     device: str | None = None,
@@ -86,7 +91,7 @@ def _per_channel(option: str, values: PerChannel) -> list[float] | None:
         return np.asarray_chkfinite(values, dtype=float).ravel().tolist()
 
 
-def _from_factory(model: str | Callable[[], nn.Module]) -> ImageModel:
+def _from_factory(model: str | os.PathLike[str] | Callable[[], nn.Module]) -> ImageModel:
     factory = model if callable(model) else load_callable("--model", str(model))
     source = getattr(model, "__name__", str(model))
     remedy = "A factory takes no arguments and returns a torch.nn.Module."
