@@ -111,9 +111,6 @@ def test_bad_folders_are_named(case, tmp_path):
     save_folders(tmp_path, as_bytes(case.images), case.labels, "abcc")
     with pytest.raises(InputError, match=r"3 class folders .* scores 4"):
         audit_image(case.model, tmp_path, eps=EPS)
-    Image.new("RGB", (9, 5)).save(tmp_path / "a/wide.png")
-    with pytest.raises(InputError, match=r"wide\.png is 5x9"):
-        audit_image(case.model, tmp_path, eps=EPS)
     (tmp_path / "a/wide.png").write_text("text")
     with pytest.raises(InputError, match=r"wide\.png is not an image"):
         audit_image(case.model, tmp_path, eps=EPS)

@@ -1,52 +1,39 @@
 """Turns --model into a module from pixels to class scores."""
 
+import copy
+import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from sapper.image.models.exports import AnyBatch, from_export
+from sapper.image.models.hugging_face import BlueFirst, from_hugging_face
+from sapper.image.models.model import ImageModel, Normalised
+from sapper.image.models.timm_models import from_timm
+from sapper.image.models.weights import Checkpoint, Weights
 from sapper.run.errors import InputError, as_input_error
-from sapper.run.modules import pick_device, pick_dtype, placed, placement
+from sapper.run.modules import pick_device, pick_dtype, placed
 from sapper.run.seeds import seeded_globals
 from sapper.run.user_code import load_callable
 
+__all__ = [
+    "ImageModel",
+    "ImageModelSource",
+    "Normalised",
+    "PerChannel",
+    "Size",
+    "Weights",
+    "load_image_model",
+]
+
 ImageModelSource = str | os.PathLike[str] | nn.Module | Callable[[], nn.Module]
-Weights = str | os.PathLike[str] | Mapping[str, Any] | None
-Size = int | str | Sequence[int] | None
 PerChannel = float | Sequence[float] | None
-
-
-@dataclass(frozen=True)
-class ImageModel:
-    module: nn.Module
-    source: str
-    mean: list[float] | None = None
-    std: list[float] | None = None
-    resize: Callable[[Any], Any] | None = None  # to `size`; takes a PIL image or a tensor
-    size: tuple[int, ...] | None = None  # (C, H, W)
-    class_ids: list[str] | None = None  # what class folders are called, such as synsets
-    class_names: list[str] | None = None
-
-
-class Normalised(nn.Module):
-    def __init__(self, net: nn.Module, mean: list[float], std: list[float]) -> None:
-        super().__init__()
-        self.net = net
-        device, dtype = placement(net)
-        self.mean = nn.Buffer(torch.tensor(mean, device=device, dtype=dtype).view(-1, 1, 1))
-        self.std = nn.Buffer(torch.tensor(std, device=device, dtype=dtype).view(-1, 1, 1))
-
-    def forward(self, pixels: Tensor) -> Any:
-        if max(len(self.mean), len(self.std)) not in (1, pixels.shape[1]):
-            raise InputError(
-                f"--mean has {len(self.mean)} value(s) and --std {len(self.std)}, but the images "
-                f"have {pixels.shape[1]} channel(s). Pass one value, or one for each channel."
-            )
-        return self.net((pixels - self.mean) / self.std)
+Size = int | str | Sequence[int] | None
 
 
 @torch.inference_mode(False)  # or no gradient could pass through what is built here
@@ -68,15 +55,20 @@ def load_image_model(
         )
     if stds and min(stds) <= 0:
         raise InputError(f"--std has the value {min(stds):g}. Pass values above 0.")
+    wanted = None if size is None else _height_and_width(size)
+    checkpoint = None if weights is None else Checkpoint(weights)
     if isinstance(model, nn.Module):
         loaded = ImageModel(placed(model, device, dtype), type(model).__name__)
     else:
         where, precision = pick_device(device), pick_dtype(dtype) if dtype else None
         # A fixed seed, so that a factory that draws weights builds the same model every time.
         with seeded_globals("factory"):
-            is_timm = isinstance(model, str) and model.startswith("timm:")
-            loaded = _from_timm(str(model)) if is_timm else _from_factory(model)
+            loaded = _from_factory(model) if callable(model) else _named(model, checkpoint, where)
         loaded.module.to(where, precision)
+    if checkpoint:
+        loaded = _with_weights(loaded, checkpoint, shared=callable(model))
+    if wanted and wanted != loaded.size:
+        loaded = replace(loaded, size=wanted, resize=None)
     means, stds = means or loaded.mean, stds or loaded.std
     if means is None and stds is None:
         return loaded
@@ -91,8 +83,51 @@ def _per_channel(option: str, values: PerChannel) -> list[float] | None:
         return np.asarray_chkfinite(values, dtype=float).ravel().tolist()
 
 
-def _from_factory(model: str | os.PathLike[str] | Callable[[], nn.Module]) -> ImageModel:
-    factory = model if callable(model) else load_callable("--model", str(model))
+def _height_and_width(size: int | str | Sequence[int]) -> tuple[int, int]:
+    with as_input_error(f"--size is {size!r}", "Pass a side such as 224, or HxW such as 96x128."):
+        given = map(int, re.split("[xX,]", size)) if isinstance(size, str) else np.ravel(size)
+        sides = [operator.index(side) for side in given]
+        if len(sides) not in (1, 2) or min(sides) < 1:
+            raise ValueError("not one or two numbers above 0")
+    return sides[0], sides[-1]
+
+
+def _named(
+    model: str | os.PathLike[str], checkpoint: Checkpoint | None, device: torch.device
+) -> ImageModel:
+    source = os.fspath(model)
+    if source.startswith("timm:"):
+        return from_timm(source, checkpoint)
+    if source.startswith("hf:"):
+        return from_hugging_face(source, checkpoint)
+    if source.endswith(".pt2"):
+        return from_export(source, device)
+    if source.endswith((".pt", ".pth", ".ckpt", ".bin", ".safetensors")):
+        raise InputError(
+            f"--model {source} is a weights file, which does not say how to run them. Pass it as "
+            "--weights, with the architecture as --model FILE.py:factory or timm:NAME."
+        )
+    if ":" not in source:
+        raise InputError(
+            f"--model {source!r} names no function. Pass FILE.py:factory, package.module:factory, "
+            "timm:NAME, hf:NAME, hf:FOLDER or FILE.pt2."
+        )
+    return _from_factory(source)
+
+
+def _with_weights(model: ImageModel, checkpoint: Checkpoint, *, shared: bool) -> ImageModel:
+    """A `shared` module may be the caller's, and is copied."""
+    module = model.module
+    if shared:
+        remedy = "Load them yourself, and leave that out."
+        with as_input_error("The model can't be copied for --weights", remedy):
+            module = copy.deepcopy(module)
+    checkpoint.load_into(module.net if isinstance(module, AnyBatch | BlueFirst) else module)
+    return replace(model, module=module)
+
+
+def _from_factory(model: str | Callable[[], nn.Module]) -> ImageModel:
+    factory = model if callable(model) else load_callable("--model", model)
     source = getattr(model, "__name__", str(model))
     remedy = "A factory takes no arguments and returns a torch.nn.Module."
     with as_input_error(f"--model {source} failed", remedy):
@@ -100,29 +135,3 @@ def _from_factory(model: str | os.PathLike[str] | Callable[[], nn.Module]) -> Im
     if not isinstance(module, nn.Module):
         raise InputError(f"--model {source} returned a {type(module).__name__}. {remedy}")
     return ImageModel(module, source)
-
-
-def _from_timm(source: str) -> ImageModel:
-    with as_input_error(f"{source} needs timm", 'Install it with: pip install ".[timm]"'):
-        import timm
-        from torchvision.transforms import Compose
-    remedy = "Pass a name from timm.list_pretrained(), such as timm:resnet18.a1_in1k."
-    with as_input_error(f"--model {source} can't be loaded", remedy):
-        module = timm.create_model(source.removeprefix("timm:"), pretrained=True)
-    config = timm.data.resolve_model_data_config(module)
-    *geometry, _to_tensor, _normalise = timm.data.create_transform(**config).transforms
-    ids = names = getattr(module, "pretrained_cfg", {}).get("label_names")
-    if ids is None and (subset := timm.data.infer_imagenet_subset(module)):
-        imagenet = timm.data.ImageNetInfo(subset)
-        ids = imagenet.label_names()
-        names = [imagenet.label_name_to_description(synset).split(",")[0] for synset in ids]
-    return ImageModel(
-        module,
-        source,
-        mean=list(config["mean"]),
-        std=list(config["std"]),
-        resize=Compose(geometry),
-        size=tuple(config["input_size"]),
-        class_ids=ids,
-        class_names=names,
-    )

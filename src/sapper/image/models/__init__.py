@@ -1,0 +1,1 @@
+"""The kinds of image model that users bring, and their weights."""
