@@ -1,8 +1,9 @@
 """Peak memory of `sapper audit image` as the data grows. Needs Linux or macOS.
 
-    python benchmarks/image_memory.py [--counts 1000 10000] [--side 128]
+    python benchmarks/image_memory.py [--counts 1000 10000] [--side 128] [--eps 8/255]
 
-The model is tiny and right on every image, so every image is read and attacked.
+The model is tiny and right on every image, so every image is read and attacked. All hold at the
+default eps. At 0.4 all break, and their evidence is saved too.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from torch import nn
 
 def build():
     head = nn.Linear(3, 2)
-    head.load_state_dict({"weight": torch.eye(2, 3), "bias": torch.tensor([1.0, 0.0])})
+    head.load_state_dict({"weight": torch.eye(2, 3), "bias": torch.tensor([0.5, 0.0])})
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
 """
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -43,9 +44,9 @@ def write_data(root: Path, count: int, side: int) -> dict[str, Path]:
     return paths
 
 
-def peak_bytes(model: Path, data: Path) -> int:
+def peak_bytes(model: Path, data: Path, eps: str) -> int:
     command = [sys.executable, "-m", "sapper", "audit", "image", "--model", f"{model}:build"]
-    command += ["--data", str(data), "--eps", "8/255", "--attack", "fgsm", "--device", "cpu"]
+    command += ["--data", str(data), "--eps", eps, "--attack", "fgsm", "--device", "cpu"]
     with tempfile.TemporaryFile("w+") as log:
         audit = subprocess.Popen([*command, "--out", f"{data}.run"], stdout=log, stderr=log)
         _, status, usage = os.wait4(audit.pid, 0)
@@ -59,6 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--counts", type=int, nargs="+", default=[1000, 10000])
     parser.add_argument("--side", type=int, default=128, help="a multiple of 8")
+    parser.add_argument("--eps", default="8/255")
     options = parser.parse_args()
     print("| Data | Images | Pixels as bytes, MiB | Peak RSS, MiB |\n|---|---|---|---|")
     for count in options.counts:
@@ -67,7 +69,7 @@ def main() -> None:
             model.write_text(MODEL)
             pixels = count * 3 * options.side**2 / 2**20
             for kind, data in write_data(Path(scratch), count, options.side).items():
-                peak = peak_bytes(model, data) / 2**20
+                peak = peak_bytes(model, data, options.eps) / 2**20
                 print(f"| {kind} | {count:,} | {pixels:.0f} | {peak:.0f} |", flush=True)
 
 

@@ -127,7 +127,7 @@ def test_timm_models_bring_their_preprocessing_and_class_names(tmp_path):
     synset = timm.data.ImageNetInfo().index_to_label_name(label)
     (tmp_path / synset).mkdir()
     photo.save(tmp_path / synset / "flower.png")
-    report = audit_image(f"timm:{name}", tmp_path, eps="4/255")
+    report = audit_image(f"timm:{name}", tmp_path, eps="4/255", attack="pgd")
     assert (outcomes(report), report.records()[0].label) == (["broken"], label)
     original = torch.from_numpy(next(report.examples())["original"][0])
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
