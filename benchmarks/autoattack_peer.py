@@ -1,7 +1,6 @@
 """AutoAttack's verdicts on a model, in the form of the reference folder's stored ones."""
 
 import time
-from fractions import Fraction
 from typing import Any
 
 import torch
@@ -27,26 +26,35 @@ class Counted(nn.Module):
         self.passes[direction] += len(batch)
 
 
+def radius(eps: str) -> float:
+    numerator, _, denominator = eps.partition("/")
+    return float(numerator) / float(denominator or 1)
+
+
 def run_autoattack(
-    model: nn.Module, images: Tensor, labels: Tensor, norm: str, eps: str
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    norm: str,
+    eps: str,
+    *,
+    stages: list[str] | None = None,
+    batch_size: int = 250,
 ) -> dict[str, Any]:
+    """The `standard` version, or only the named `stages` of it."""
     from pyautoattack import AutoAttack
 
     counted = Counted(model).eval()
-    attack = AutoAttack(
-        counted, norm=norm.capitalize(), eps=float(Fraction(eps)), seed=0, device="cpu"
-    )
+    attack = AutoAttack(counted, norm=norm.capitalize(), eps=radius(eps), seed=0, device="cpu")
+    attack.attacks_to_run = stages or attack.attacks_to_run
     started = time.perf_counter()
-    adversarial, _ = attack.run_standard_evaluation(images, labels, batch_size=250)
+    adversarial, _ = attack.run_standard_evaluation(images, labels, batch_size=batch_size)
     seconds = time.perf_counter() - started
     with torch.no_grad():
         survivors = model(adversarial).argmax(1) == labels
-    return {
-        "norm": norm,
-        "eps": eps,
-        "images": len(images),
-        "robust": int(survivors.sum()),
-        "survivors": "".join(str(int(flag)) for flag in survivors),
-        "seconds": seconds,
-        **counted.passes,
-    }
+    return verdict(survivors, norm, eps) | {"seconds": seconds, **counted.passes}
+
+
+def verdict(survivors: Tensor, norm: str, eps: str) -> dict[str, Any]:
+    marks = "".join(str(int(flag)) for flag in survivors)
+    return {"norm": norm, "eps": eps, "images": len(marks), "survivors": marks}

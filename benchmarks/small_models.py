@@ -73,31 +73,41 @@ class Recipe:
 
 # The default preset's constants were chosen on the reference models and on these.
 TUNING = {
-    "mnist_mlp": Recipe("mnist", lambda: perceptron(10), (("linf", "0.05"), ("l2", "1"))),
+    "mnist_mlp": Recipe(
+        "mnist", lambda: perceptron(10), (("linf", "0.05"), ("l2", "1"), ("l1", "5"))
+    ),
     "pairs_mlp": Recipe("pairs", lambda: perceptron(100), (("linf", "0.04"),)),
-    "mnist_pgd": Recipe("mnist", lambda: strided_cnn(1), (("linf", "0.2"), ("l2", "2")), 0.15, 2),
+    "mnist_pgd": Recipe(
+        "mnist", lambda: strided_cnn(1), (("linf", "0.2"), ("l2", "2"), ("l1", "10")), 0.15, 2
+    ),
     "cifar10_silu_pgd": Recipe(
         "cifar10", lambda: strided_cnn(3, nn.SiLU), (("linf", "8/255"),), 6 / 255
     ),
     "cifar10_transformer": Recipe("cifar10", Transformer, (("linf", "2/255"), ("l2", "0.25"))),
-    "cifar10_pooled": Recipe("cifar10", lambda: pooled_cnn(3), (("linf", "1/255"),)),
+    "cifar10_pooled": Recipe("cifar10", lambda: pooled_cnn(3), (("linf", "1/255"), ("l1", "1"))),
     "mnist_pooled": Recipe("mnist", lambda: pooled_cnn(1), (("linf", "0.08"),), epochs=1),
     "mnist_tanh": Recipe(
         "mnist", lambda: strided_cnn(1, nn.Tanh), (("linf", "0.08"), ("l2", "1.2")), epochs=2
     ),
     "mnist_mlp_pgd": Recipe("mnist", lambda: perceptron(10), (("linf", "0.1"), ("l2", "1.5")), 0.1),
+    "mnist_pgd_wide": Recipe("mnist", lambda: strided_cnn(1), (("linf", "0.3"),), 0.3, 5),
 }
 HELD_OUT = {
     "mnist_gelu_pgd": Recipe(
-        "mnist", lambda: strided_cnn(1, nn.GELU), (("linf", "0.1"), ("l2", "1.2")), 0.08, 2
+        "mnist",
+        lambda: strided_cnn(1, nn.GELU),
+        (("linf", "0.1"), ("l2", "1.2"), ("l1", "7")),
+        0.08,
+        2,
     ),
     "cifar10_mlp": Recipe("cifar10", lambda: perceptron(10), (("linf", "2/255"), ("l2", "0.3"))),
     "cifar10_strided": Recipe(
-        "cifar10", lambda: strided_cnn(3), (("linf", "2/255"), ("l2", "0.2"))
+        "cifar10", lambda: strided_cnn(3), (("linf", "2/255"), ("l2", "0.2"), ("l1", "2"))
     ),
     "cifar10_pooled_pgd": Recipe(
         "cifar10", lambda: pooled_cnn(3, nn.GELU), (("linf", "4/255"), ("l2", "0.5")), 4 / 255, 2
     ),
+    "mnist_pooled_pgd": Recipe("mnist", lambda: pooled_cnn(1), (("linf", "0.3"),), 0.3, 3),
 }
 RECIPES = TUNING | HELD_OUT
 

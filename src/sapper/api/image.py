@@ -1,23 +1,43 @@
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
 from sapper.api.running import PathLike, run_and_report
-from sapper.image.audit import ImageAudit, Method
+from sapper.image.audit import ImageAudit, Request
 from sapper.image.data import ImageDataSource, open_images
-from sapper.image.loading import ImageModelSource, PerChannel, load_image_model
-from sapper.image.norms import make_ball
+from sapper.image.loading import ImageModelSource, PerChannel, Size, load_image_model
+from sapper.image.method import Method
+from sapper.image.models.weights import Weights
+from sapper.image.norms import Radii, make_regions
+from sapper.image.selection import Classes, Wanted
+from sapper.image.transformations import Transforms, parse_transforms
 from sapper.report.result import Report
 from sapper.run.errors import require_positive
+from sapper.run.folder import RunFolder
 from sapper.run.gates import gates_from
 from sapper.run.modules import borrowed
+from sapper.run.narrowing import Narrowed, subfolder
 
 
 def audit_image(
     model: ImageModelSource,
     data: ImageDataSource,
     *,
-    eps: float | str,
+    eps: Radii,
     norm: str = "linf",
     out: PathLike | None = None,
     preset: str | None = None,
     attack: str | None = None,
+    steps: int | None = None,
+    restarts: int | None = None,
+    queries: int | None = None,
+    confidence: float | None = None,
+    target: int | str | None = None,
+    source: Classes = None,
+    surrogate: ImageModelSource | Sequence[ImageModelSource] = (),
+    transforms: Transforms = None,
+    weights: Weights = None,
+    size: Size = None,
     mean: PerChannel = None,
     std: PerChannel = None,
     min_robust: float | None = None,
@@ -31,15 +51,37 @@ def audit_image(
 ) -> Report:
     """Measure a classifier's accuracy under changes of at most `eps`. See `sapper audit image`.
 
-    `model` may also be a module or a factory, and `data` a pair of images and labels. A module
-    runs where it is, unless `device` or `dtype` asks for a copy. Bad input raises `InputError`.
+    `model` may also be a module or a factory, and `data` a pair of images and labels, a Dataset or
+    a DataLoader. A module runs where it is, unless `device` or `dtype` asks for a copy. Bad input
+    raises `InputError`.
     """
     require_positive(limit=limit, time_budget=time_budget)
-    seed = int(seed)
-    ball, method = make_ball(norm, eps), Method.named(preset, attack)
+    method = Method.named(
+        preset, attack, steps=steps, restarts=restarts, queries=queries, confidence=confidence
+    )
+    one_model = isinstance(surrogate, str) or not isinstance(surrogate, Sequence)
+    stand_ins: Any = [surrogate] if one_model else surrogate
+    method.require_goal(targeted=target is not None, surrogates=bool(stand_ins))
+    request = Request(
+        make_regions(method.region_kind(norm), eps),
+        method,
+        Wanted(source, target, limit, spares=method.name == "patch"),
+        parse_transforms(transforms),
+        int(seed),
+    )
     gates = gates_from(min_robust=min_robust, min_clean=min_clean)
-    loaded = load_image_model(model, mean=mean, std=std, device=device, dtype=dtype)
-    images = open_images(data, loaded, limit=limit, seed=seed)
-    with borrowed(loaded.module):
-        audit = ImageAudit(loaded, images, ball, method, seed)
-        return run_and_report(audit, out, gates, time_budget, progress)
+    loaded = load_image_model(
+        model, weights=weights, size=size, mean=mean, std=std, device=device, dtype=dtype
+    )
+    surrogates = [load_image_model(one, device=device) for one in stand_ins]
+    images = open_images(data, loaded, limit=request.wanted.data_limit, seed=request.seed)
+    with ExitStack() as loans:
+        for one in (loaded, *surrogates):
+            loans.enter_context(borrowed(one.module))
+        audit = ImageAudit(loaded, images, surrogates, request)
+        report = run_and_report(audit, out, gates, time_budget, progress)
+        widest = RunFolder(report.folder)
+        for radius in audit.radii if len(audit.radii) > 1 else ():
+            narrowed = Narrowed(widest, radius, audit.threat_at(radius), audit.findings_at)
+            run_and_report(narrowed, subfolder(widest, radius).path, (), None, progress=False)
+    return report

@@ -28,6 +28,7 @@ def verify(
     folder: PathLike,
     model: Any,
     *,
+    weights: Any = None,
     tokenizer: Any = None,
     base: PathLike | None = None,
     judge: str | Callable[..., object] | None = None,
@@ -48,7 +49,9 @@ def verify(
     if manifest.kind == "image":
         from sapper.image.replay import replay_images
 
-        return replay_images(run, model, device=device, dtype=dtype)
+        return replay_images(run, model, weights=weights, device=device, dtype=dtype)
+    if weights is not None:
+        raise InputError("--weights is for image models. Pass a chat model's folder as --model.")
     from sapper.llm.replay import replay_prompts
 
     base = None if base is None else os.fspath(base)

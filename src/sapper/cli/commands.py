@@ -25,6 +25,11 @@ app = Typer(
 audit = Typer(help="Attack a model and report what breaks it.", no_args_is_help=True)
 app.add_typer(audit, name="audit")
 
+_IMAGE_ATTACKS = (
+    "fgsm, r-fgsm, rs-fgsm, pgd, lbfgs, cw, apgd-ce, apgd-dlr, apgd-t, fab, fab-t, square, "
+    "hop-skip-jump, fmn, transfer, eot or patch"
+)
+
 Channels = Annotated[
     str | None, Option(metavar="X[,X,X]", help="Normalises pixels on their way into the model.")
 ]
@@ -37,13 +42,32 @@ def _option(metavar: str, help: str) -> Any:
 @audit.command()
 def image(
     context: Context,
-    model: Annotated[str, _option("SPEC", "FILE.py:factory, package.module:factory or timm:NAME.")],
-    data: Annotated[str, _option("PATH", "An .npz file with x and y, or a folder per class.")],
-    eps: Annotated[str, _option("RADIUS", "For pixels in [0, 1], such as 8/255.")],
+    model: Annotated[
+        str,
+        _option("SPEC", "FILE.py:factory, package.module:factory, timm:NAME, hf:NAME or FILE.pt2."),
+    ],
+    data: Annotated[str, _option("PATH", "A folder per class, or an .npz, IDX or CIFAR file.")],
+    eps: Annotated[str, _option("R[,R...]", "Radii for pixels in [0, 1], such as 8/255.")],
     out: options.Out,
-    norm: Annotated[str | None, _option("NAME", "linf (the default) or l2.")] = None,
-    preset: Annotated[str | None, _option("NAME", "fast (the default).")] = None,
-    attack: Annotated[str | None, _option("NAME", "One attack alone: fgsm or pgd.")] = None,
+    norm: Annotated[str | None, _option("NAME", "linf (the default), l2, l1 or l0.")] = None,
+    preset: Annotated[
+        str | None, _option("NAME", "fast (the default), or AutoAttack's standard, plus or rand.")
+    ] = None,
+    attack: Annotated[str | None, _option("NAME", f"One attack alone: {_IMAGE_ATTACKS}.")] = None,
+    steps: Annotated[int | None, _option("N", "Replaces the attack's own count.")] = None,
+    restarts: Annotated[int | None, _option("N", "Runs of the attack. Default: 1.")] = None,
+    queries: Annotated[int | None, _option("N", "For square and hop-skip-jump.")] = None,
+    confidence: Annotated[float | None, _option("LOGITS", "The lead that cw seeks.")] = None,
+    target: Annotated[str | None, _option("CLASS", "The class to reach, or random.")] = None,
+    source: Annotated[str | None, _option("C[,C...]", "Audit only these classes.")] = None,
+    surrogate: Annotated[
+        list[str] | None, _option("SPEC", "A model for transfer to attack. May be repeated.")
+    ] = None,
+    transforms: Annotated[
+        str | None, _option("LIST", "Random changes to survive, such as rotate=10,noise=0.02.")
+    ] = None,
+    weights: options.Weights = None,
+    size: Annotated[str | None, _option("N|HxW", "Resize and crop the images to this.")] = None,
     mean: Channels = None,
     std: Channels = None,
     min_robust: Annotated[float | None, _option("RATE", "A gate on robust accuracy.")] = None,
@@ -92,6 +116,7 @@ def verify(
     context: Context,
     folder: options.Folder,
     model: Annotated[str, _option("SPEC", "The audited model, or another build of it.")],
+    weights: options.Weights = None,
     base: options.Base = None,
     judge: Annotated[str | None, _option("RULE", "Needed if the run used your own.")] = None,
     device: options.Device = None,

@@ -16,6 +16,9 @@ Dtype = Annotated[str | None, Option(metavar="NAME", help="float32, bfloat16, fl
 TimeBudget = Annotated[
     float | None, Option(metavar="SECONDS", help="Save and stop after about this long.")
 ]
+Weights = Annotated[
+    str | None, Option(metavar="FILE", help="Safetensors or a state dict, for an image model.")
+]
 Base = Annotated[str | None, Option(metavar="MODEL", help="The chat model before fine-tuning.")]
 Judge = Annotated[
     str | None, Option(metavar="RULE", help="anywhere (the default), prefix or FILE.py:function.")

@@ -1,23 +1,29 @@
 """The image audit: classify, attack what is right, and record what the verifier confirmed."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from sapper.image import diagnostics
-from sapper.image.attacks import ATTACKS, PRESETS, Attack
+from sapper.image.batch import Batch
 from sapper.image.data import ImageData, fit_classifier
+from sapper.image.evidence import Closest, Keeper, Surest
+from sapper.image.library import Library, fit_surrogates
 from sapper.image.loading import ImageModel
-from sapper.image.norms import Ball
-from sapper.image.pilot import PILOT_IMAGES, Pilot
+from sapper.image.method import Method
+from sapper.image.norms import Ball, Region
+from sapper.image.pilot import PILOT_IMAGES, Pilot, fly
+from sapper.image.selection import Selection, Wanted
+from sapper.image.transformations import Transformed
 from sapper.image.trial import Trial
-from sapper.image.verifier import Verifier, misclassified, unusable
-from sapper.run.engine import UnitResult, versions
-from sapper.run.errors import InputError, choose, describe
+from sapper.image.verdicts import Verdicts
+from sapper.image.verifier import Verifier, fooled, unusable
+from sapper.run.curves import CurvePoint, corners, robust_curve
+from sapper.run.engine import UnitResult, stacked, versions
+from sapper.run.errors import describe
 from sapper.run.folder import Arrays, RunFolder
 from sapper.run.modules import digest_model, placement_settings
 from sapper.run.progress import Tracker
@@ -25,153 +31,175 @@ from sapper.run.records import Finding, Manifest, Sample
 from sapper.run.seeds import seeded_globals
 
 # A unit's size follows from the model and not from a clock, so that reruns agree to the bit.
-_UNIT_BATCHES = 32
+_UNIT_BATCHES = range(2, 33)
+_UNIT_BATCH_PASSES = 4000
+_ESCALATED_PASSES = 1000
 _UNIT_PIXELS = {"cpu": 2**22}
 _ACCELERATOR_UNIT_PIXELS = 2**24
-_PILOT_FILE = "pilot.json"
-_NAN_SCORES = "the model returned NaN or infinite scores"
 
 
 @dataclass(frozen=True)
-class Method:
-    name: str
-    run: Attack
-
-    @classmethod
-    def named(cls, preset: str | None, attack: str | None) -> "Method":
-        if preset is not None and attack is not None:
-            raise InputError(f"--preset {preset} and --attack {attack} conflict. Pass only one.")
-        if attack is not None:
-            return cls(attack, choose("--attack", attack, ATTACKS))
-        return cls(preset or "fast", choose("--preset", preset or "fast", PRESETS))
+class Request:
+    regions: list[Region]  # narrowest first
+    method: Method
+    wanted: Wanted
+    transforms: dict[str, float] | None
+    seed: int
 
 
 class ImageAudit:
+    """Its samples are for the widest region, each with the evidence of the narrowest that fell."""
+
     def __init__(
-        self, model: ImageModel, data: ImageData, ball: Ball, method: Method, seed: int
+        self, model: ImageModel, data: ImageData, surrogates: list[ImageModel], request: Request
     ) -> None:
         digests = {"model": digest_model(model.module), "data": data.digest()}
-        self._model, self._shape = fit_classifier(model, data)
-        self._data, self._method, self._seed = data, method, seed
-        self._verifier = Verifier(self._model, ball, seed)
-        self._labels, class_names = data.labels(self._model.classes)
-        pixels = _UNIT_PIXELS.get(self._model.device.type, _ACCELERATOR_UNIT_PIXELS)
-        fitting = max(1, pixels // int(np.prod(self._shape)))
-        self._unit_size = min(_UNIT_BATCHES * self._model.batch_size, fitting)
-        self.threat = f"at {ball.name} eps {_radius_text(ball.eps)}"
-        if method.name in ATTACKS:
-            self.threat += f", against {method.name} alone"
+        if surrogates:
+            digests["surrogate"] = " ".join(digest_model(one.module) for one in surrogates)
+        if request.transforms:
+            model = replace(model, module=Transformed(model.module, request.transforms))
+        self._request, self._method, self._seed = request, request.method, request.seed
+        self._model, shape = fit_classifier(model, data)
+        self._method.require_fit(self._model)
+        self._selection = Selection(data, self._model, request.wanted, request.seed)
+        self._surrogate = fit_surrogates(surrogates, self._model)
+        self._batch_size = self._model.batch_size  # before any shrinking
+        self._regions = request.regions[-1:] if self._method.attack.minimises else request.regions
+        self.radii = [region.eps for region in request.regions]
+        self.threat = self.threat_at(self.radii[-1])
         self.manifest = Manifest(
             kind="image",
-            samples=len(data),
+            samples=len(self._selection),
             settings={
-                "norm": ball.name.lower(),
-                "eps": ball.eps,
-                "attack": method.name,
+                "norm": request.regions[0].name.lower(),
+                "eps": self.radii[-1],
+                "radii": self.radii if len(self.radii) > 1 else None,
+                "attack": self._method.name,
+                **dict.fromkeys(("steps", "restarts", "queries", "confidence")),
+                **self._method.overrides,
+                "source": self._selection.source,
+                "target": self._selection.target,
+                "transforms": request.transforms,
                 "mean": model.mean,
                 "std": model.std,
-                "seed": seed,
+                "seed": self._seed,
                 **placement_settings(model.module),
             },
             digests=digests,
             fingerprint=self._model.fingerprint,
-            class_names=class_names,
+            class_names=self._selection.class_names,
+            image_shape=list(shape),
             sources={"model": model.source, "data": data.source},
             versions=versions(),
         )
 
+    def threat_at(self, eps: float) -> str:
+        amounts = (self._request.transforms or {}).items()
+        under = ", ".join(f"{name} {amount:g}" for name, amount in amounts)
+        region = replace(self._regions[-1], eps=eps)
+        return f"{region}{self._selection}{under and f', under random {under}'}{self._method}"
+
     def run_unit(self, start: int, folder: RunFolder, tracker: Tracker) -> UnitResult:
         tracker.update(start)
-        stop = min(start + self._unit_size, len(self._data))
-        samples, examples = self._contained(start, stop, self._pilot(folder).roughness)
-        return UnitResult(samples, self._model.meter.take(), _stacked(examples))
+        pilots = [self._pilot(region, folder) for region in self._regions]
+        stop = min(start + self._unit_size(pilots), len(self._selection))
+        library = Library(self._selection, folder, self._model, self._surrogate)
+        samples, examples = self._contained(start, stop, pilots, library)
+        return UnitResult(samples, self._model.meter.take(), stacked(examples))
 
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]:
-        return diagnostics.image_findings(self._model, self._pilot(folder), samples)
+        return self.findings_at(self.radii[-1], samples, folder)
 
-    def _pilot(self, folder: RunFolder) -> Pilot:
+    def findings_at(
+        self, eps: float, samples: Sequence[Sample], folder: RunFolder
+    ) -> list[Finding]:
+        region = next(region for region in self._regions if region.eps >= eps)
+        pilot = self._pilot(region, folder)
+        return diagnostics.image_findings(self._model, self._method, pilot, samples)
+
+    def curve(self, samples: Sequence[Sample]) -> list[CurvePoint]:
+        if self._method.attack.minimises:
+            return robust_curve(samples, sorted({*self.radii, *corners(samples)}))
+        return robust_curve(samples, self.radii) if len(self.radii) > 1 else []
+
+    def _unit_size(self, pilots: list[Pilot]) -> int:
+        escalated = self._model.labels_only or any(pilot.queries for pilot in pilots)
+        passes = _ESCALATED_PASSES if escalated and self._method.escalates else 0
+        passes += self._method.attack.passes * pilots[-1].remedy.draws
+        batches = min(max(_UNIT_BATCH_PASSES // passes, _UNIT_BATCHES[0]), _UNIT_BATCHES[-1])
+        pixels = _UNIT_PIXELS.get(self._model.device.type, _ACCELERATOR_UNIT_PIXELS)
+        return min(batches * self._batch_size, max(1, pixels // math.prod(self._model.shape)))
+
+    def _pilot(self, region: Region, folder: RunFolder) -> Pilot:
         """Saved, so that every unit goes by the same measurements."""
-        if saved := folder.read(_PILOT_FILE, Pilot):
+        narrower = region is not self._regions[-1]
+        name = f"pilot-{self._regions.index(region)}.json" if narrower else "pilot.json"
+        if saved := folder.read(name, Pilot):
             return saved
-        pilot, stop, wanted = Pilot(), 0, PILOT_IMAGES
-        while wanted and stop < len(self._data):
-            start, stop = stop, min(stop + wanted, len(self._data))
-            # Images that fail here fail again in their own unit, which records why.
-            with suppress(Exception), seeded_globals(self._seed, start, "pilot"):
-                _, trial = self._classify(start, stop)
-                if len(trial.labels):
-                    pilot.measure(trial)
-                    wanted -= len(trial.labels)
-        folder.write_json(_PILOT_FILE, pilot)
+        pilot = Pilot()
+        follows = self._method.attack.needs == "gradients" and not self._model.labels_only
+        # Images that fail here fail again in their own unit, which records why.
+        with suppress(Exception), seeded_globals(self._seed, "pilot"):
+            if follows and isinstance(region, Ball) and (batch := self._first_right()):
+                verifier = Verifier(self._model, region, self._seed)
+                trial = Trial(verifier, batch, self._model.logits(batch.images), Keeper)
+                pilot = fly(trial, escalates=self._method.escalates)
+        folder.write_json(name, pilot)
         return pilot
 
+    def _first_right(self) -> Batch | None:
+        found, stop, wanted = None, 0, PILOT_IMAGES
+        while wanted and stop < len(self._selection):
+            start, stop = stop, min(stop + wanted, len(self._selection))
+            with suppress(Exception):
+                batch, _, right = self._classify(start, stop)
+                found = found.joined(batch[right]) if found else batch[right]
+                wanted = PILOT_IMAGES - len(found)
+        return found
+
+    def _classify(self, start: int, stop: int) -> tuple[Batch, Tensor, Tensor]:
+        """The images, their clean scores, and which of them the model gets right."""
+        batch = self._selection.batch(start, stop)
+        scores = Verifier(self._model, self._regions[-1], self._seed).ask_clean(batch)
+        return batch, scores, ~fooled(scores, batch.labels, batch.labels) & ~unusable(scores)
+
     def _contained(
-        self, start: int, stop: int, roughness: float
+        self, start: int, stop: int, pilots: list[Pilot], library: Library
     ) -> tuple[list[Sample], list[Arrays]]:
         """Halves the range on a failure, so that one bad image is one error."""
         try:
             with seeded_globals(self._seed, start):
-                return self._attack(start, stop, roughness)
+                return self._attack(start, stop, pilots, library)
         except Exception as error:
             if stop - start == 1:
-                sample = self._sample(start)
+                sample = self._selection.sample(start)
                 sample.outcome, sample.error = "error", describe(error)
                 return [sample], []
         middle = (start + stop) // 2
-        left = self._contained(start, middle, roughness)
-        right = self._contained(middle, stop, roughness)
+        left = self._contained(start, middle, pilots, library)
+        right = self._contained(middle, stop, pilots, library)
         return left[0] + right[0], left[1] + right[1]
 
-    def _sample(self, index: int) -> Sample:
-        label = int(self._labels[index])
-        return Sample(index=index, outcome="held", label=label, name=self._data.name(index))
-
-    def _classify(self, start: int, stop: int) -> tuple[Tensor, Trial]:
-        """The clean scores, and a trial of the images that the model gets right."""
-        device = self._model.device
-        images = self._data.images(start, stop, self._shape).to(device).contiguous()
-        labels, indices = self._labels[start:stop].to(device), torch.arange(start, stop).to(device)
-        scores = self._verifier.ask(images, indices, labels)
-        right = ~misclassified(scores, labels) & ~unusable(scores)
-        columns = (column[right] for column in (images, labels, indices, scores))
-        return scores, Trial(self._verifier, *columns)
-
-    def _attack(self, start: int, stop: int, roughness: float) -> tuple[list[Sample], list[Arrays]]:
-        scores, trial = self._classify(start, stop)
-        trial.roughness = roughness
-        if len(trial.labels):
-            self._method.run(trial)
-        samples = [self._sample(index) for index in range(start, stop)]
-        clean = zip(samples, scores.argmax(1).tolist(), unusable(scores).tolist(), strict=True)
-        for sample, predicted, failed in clean:
-            if failed:
-                sample.outcome, sample.error = "error", _NAN_SCORES
-                continue
-            sample.clean, sample.predicted = predicted == sample.label, predicted
-            sample.outcome = "held" if sample.clean else "invalid"
-        examples = []
-        for row, index in enumerate(trial.indices.tolist()):
-            sample = samples[index - start]
-            if row in trial.evidence:
-                (image, sample.predicted), original = trial.evidence[row], trial.images[row]
-                sample.outcome, sample.attack = "broken", self._method.name
-                sample.distance = float(trial.ball.length((image - original)[None]))
-                pixels = {"image": image.cpu().numpy(), "original": original.cpu().numpy()}
-                examples.append({"index": np.array(index), **pixels})
-            elif trial.had_unusable_scores[row]:
-                sample.outcome, sample.error = "error", f"{_NAN_SCORES} under attack"
-            elif not trial.had_gradient[row]:
-                sample.flags = [diagnostics.NO_GRADIENT]
-        return samples, examples
-
-
-def _stacked(examples: list[Arrays]) -> Arrays | None:
-    if not examples:
-        return None
-    return {key: np.stack([example[key] for example in examples]) for key in examples[0]}
-
-
-def _radius_text(eps: float) -> str:
-    """As people write it: 8/255, but 0.3."""
-    levels = f"{eps * 255:g}"
-    return f"{levels}/255" if len(levels) + 2 < len(f"{eps:g}") else f"{eps:g}"
+    def _attack(
+        self, start: int, stop: int, pilots: list[Pilot], library: Library
+    ) -> tuple[list[Sample], list[Arrays]]:
+        batch, scores, right = self._classify(start, stop)
+        verdicts = Verdicts([self._selection.sample(n) for n in range(start, stop)], batch, scores)
+        plain = not (self._model.gives_probabilities or self._model.random)
+        logits = scores if plain else self._model.logits(batch.images)
+        keeper = Closest if self._method.attack.minimises else Surest
+        # Going down, what holds at one radius needs no attack at the next. Going up, what falls.
+        down = self._method.attack.nests and not any(pilot.symptom for pilot in pilots)
+        order = list(zip(self._regions, pilots, strict=True))[:: -1 if down else 1]
+        for number, (region, pilot) in enumerate(order):
+            todo = right & (verdicts.distances > region.limit)
+            if down and number:
+                todo &= verdicts.distances <= order[number - 1][0].limit
+            if todo.any():
+                verifier = Verifier(self._model, region, self._seed)
+                trial = Trial(verifier, batch.where(todo), logits[todo], keeper)
+                if self._method.escalates:
+                    pilot.apply(trial)
+                self._method.run(trial, library)
+                verdicts.add(trial, follows_gradients=self._method.attack.needs == "gradients")
+        return verdicts.finish(Verifier(self._model, self._regions[-1], self._seed))

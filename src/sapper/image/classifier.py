@@ -1,14 +1,18 @@
 """The audited model as attacks see it: float32 scores and gradients, batched and counted."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import functional as F
 
+from sapper.image.outputs import Watch, checked_output, logarithm, sums_to_one_or_100
 from sapper.run.engine import Meter
-from sapper.run.errors import InputError, as_input_error
-from sapper.run.modules import fingerprint, placement
+from sapper.run.errors import as_input_error
+from sapper.run.modules import fingerprint, out_of_memory, placement
 from sapper.run.seeds import generator, seeded_globals
 
 # What a batch may keep for its backward pass. Small on a CPU, whose caches then hold it.
@@ -18,36 +22,49 @@ _REDRAWS = 24
 _KERNEL_TOLERANCE = 1e-3  # kernels differ by batch size
 _TF32 = 2**-10  # the precision in which a GPU convolves float32
 
+# Given the pixels to differentiate by, sets up a forward pass and yields the model's input.
+Detour = Callable[[Tensor], AbstractContextManager[Tensor]]
+# One value for each image, to its gradient.
+Pull = Callable[[Tensor], Tensor]
+
 
 class Classifier:
     """Learns what kind of model it has from a few passes over a fixed noise image."""
 
     def __init__(self, module: nn.Module, shape: tuple[int, ...]) -> None:
-        self.module = module
+        self.module, self.shape = module, shape
         self.device, self.dtype = placement(module)
         self.meter = Meter()
         self._precision = max(
             torch.finfo(self.dtype).eps, _TF32 if self.device.type == "cuda" else 0
         )
+        self.classes = 2  # of a model that returns labels, as many as are known so far
         noise = torch.rand(2, *shape, generator=generator("probe")).to(self.device)
         channels, height, width = shape
         with (
             seeded_globals("probe"),
             as_input_error(
                 f"The model fails on {height}x{width} images with {channels} channel(s)",
-                "Pass data of the size that it was built for. It must take (N, C, H, W) batches.",
+                "Pass the --size that it was built for. It must take (N, C, H, W) batches.",
             ),
         ):
-            scores = self._call(noise)
+            with Watch() as watch:
+                output = self._call(noise)
             last_step, image_bytes = self._try_backward(noise)
             alone = [self._call(noise[:1]) for _ in range(_REDRAWS)]
+        self.returns_labels = output.ndim == 1
+        scores, *alone = self._as_scores(torch.cat([output, *alone])).split([2] + [1] * _REDRAWS)
         self.classes = scores.shape[1]
         self.fingerprint = fingerprint(scores)
         self.differentiable = last_step is not None
+        self.takes_gradients = watch.took_gradients
         self.random = not all(self._agree(alone[0], redrawn) for redrawn in alone[1:])
         self.batch_dependent = not (self.random or self._agree(alone[0], scores[:1]))
-        self.ends_in_sigmoid = last_step == "SigmoidBackward0"
-        self.gives_probabilities = self.ends_in_sigmoid or _sums_to_one_or_100(scores)
+        self._shows_logits = watch.logits_of(output) is not None
+        self._ends_in_sigmoid = last_step == "SigmoidBackward0"
+        squashed = self._shows_logits or self._ends_in_sigmoid
+        self.labels_only = not squashed and _one_hot(scores) and not self.differentiable
+        self.gives_probabilities = squashed or (sums_to_one_or_100(scores) and not self.labels_only)
         budget = _BATCH_BYTES.get(self.device.type, _ACCELERATOR_BATCH_BYTES)
         self.batch_size = max(2, budget // image_bytes)
 
@@ -58,54 +75,83 @@ class Classifier:
 
     def scores(self, images: Tensor) -> Tensor:
         """The model's own outputs, (N, classes). Their first maximum is its prediction."""
-        return torch.cat([self._call(batch) for batch in images.split(self.batch_size)])
+        return self._as_scores(*self._in_batches(images, lambda part: (self._call(images[part]),)))
 
-    def as_logits(self, scores: Tensor) -> Tensor:
+    def logits(self, images: Tensor) -> Tensor:
         if not self.gives_probabilities:
-            return scores
-        tiny = torch.finfo(scores.dtype).tiny
-        logarithm = scores.clamp_min(tiny).log()
-        return logarithm - (1 - scores).clamp_min(tiny).log() if self.ends_in_sigmoid else logarithm
+            return self.scores(images)
+        return self._in_batches(images, lambda part: (self.traced_logits(images[part]),))[0]
 
-    def scores_and_gradient(
-        self, images: Tensor, objective: Callable[[Tensor, slice], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """`objective` maps the logits of a slice of the images to one value for each."""
-        if not self.differentiable:
-            return self.scores(images), torch.zeros_like(images)
-        scores, gradients = [], []
-        for start in range(0, len(images), self.batch_size):
-            part = slice(start, start + self.batch_size)
-            batch = images[part].detach().requires_grad_()
+    def differentiate(
+        self,
+        images: Tensor,
+        use: Callable[[Tensor, slice, Pull], tuple[Tensor, ...]],
+        detour: Detour | None = None,
+        *,
+        pulls_again: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """Joins up what `use` makes of each batch's logits, its place, and its gradients."""
+        if self.returns_labels:
+            return use(self.scores(images), slice(None), lambda _: torch.zeros_like(images))
+
+        def run(part: slice) -> tuple[Tensor, ...]:
+            pixels = images[part].detach().requires_grad_(bool(detour) or self.differentiable)
             with torch.enable_grad():
-                scores.append(self._call(batch))
-                total = objective(self.as_logits(scores[-1]), part).sum()
-            gradients.append(torch.autograd.grad(total, batch)[0])
-            self.meter.backward += len(batch)
-        return torch.cat(scores).detach(), torch.cat(gradients).nan_to_num_(0.0)
+                with (detour or nullcontext)(pixels) as given:
+                    logits = self.traced_logits(given)
+                results = use(logits, part, partial(self._pull, pixels, pulls_again))
+            return tuple(result.detach() for result in results)
+
+        return self._in_batches(images, run)
+
+    def _pull(self, pixels: Tensor, again: bool, values: Tensor) -> Tensor:
+        if not (pixels.requires_grad and values.requires_grad):
+            return torch.zeros_like(pixels)
+        self.meter.backward += len(pixels)
+        (gradient,) = torch.autograd.grad(
+            values.sum(), pixels, retain_graph=again, materialize_grads=True
+        )
+        return gradient.detach().nan_to_num(0.0)
+
+    def _in_batches(
+        self, images: Tensor, run: Callable[[slice], tuple[Tensor, ...]]
+    ) -> tuple[Tensor, ...]:
+        results, start = [], 0
+        while start < len(images):
+            count = min(self.batch_size, len(images) - start)
+            try:
+                results.append(run(slice(start, start + count)))
+                start += count
+            except (RuntimeError, MemoryError) as error:
+                if count == 1 or not out_of_memory(error):
+                    raise
+                self.batch_size = count // 2
+        return tuple(torch.cat(column) for column in zip(*results, strict=True))
+
+    def traced_logits(self, images: Tensor) -> Tensor:
+        """Of one batch, with whatever graph autograd is recording."""
+        watch = Watch()
+        with watch if self._shows_logits else nullcontext():
+            output = self._call(images)
+        if (logits := watch.logits_of(output)) is not None:
+            return logits.float()
+        if self.gives_probabilities:
+            return logarithm(output.float(), of_odds=self._ends_in_sigmoid)
+        return output.float()
 
     def _call(self, images: Tensor) -> Tensor:
         self.meter.forward += len(images)
         # A copy, because some models normalise their input in place.
-        output = self.module(images.to(self.dtype, copy=True))
-        scores = getattr(output, "logits", output)
-        if isinstance(scores, Tensor) and len(images) == 1 and scores.ndim == 1:
-            scores = scores[None]  # a final squeeze() drops a batch of one
-        if not isinstance(scores, Tensor):
-            found = f"a {type(scores).__name__}"
-        elif scores.ndim != 2 or len(scores) != len(images):
-            found = f"shape {tuple(scores.shape)} for {len(images)} images"
-        elif scores.shape[1] < 2:
-            raise InputError(
-                "The model returns a single score for each image. Return one for each class: "
-                "for a binary logit z, torch.cat([-z, z], dim=1)."
-            )
-        else:
-            self._precision = max(
-                self._precision, torch.finfo((0.0 * scores).dtype).eps
-            )  # autocast
-            return scores.float()
-        raise InputError(f"The model returns {found}. Return a tensor of shape (N, classes).")
+        output = checked_output(self.module(images.to(self.dtype, copy=True)), len(images))
+        if output.is_floating_point():  # autocast lowers the precision unannounced
+            self._precision = max(self._precision, torch.finfo(output.dtype).eps)
+        return output.to(self.device)
+
+    def _as_scores(self, output: Tensor) -> Tensor:
+        if output.ndim == 1:
+            self.classes = max(self.classes, int(output.max()) + 1)
+            output = F.one_hot(output, self.classes)
+        return output.float()
 
     def _agree(self, first: Tensor, second: Tensor) -> bool:
         """Up to rounding. The scale is a typical score's, as a masked class may have a huge one."""
@@ -135,7 +181,5 @@ class Classifier:
         return type(scores.grad_fn).__name__, batch_bytes // len(images)
 
 
-def _sums_to_one_or_100(scores: Tensor) -> bool:
-    """Loosely, since probabilities may have been computed in half precision."""
-    totals = ((scores.sum(1) / total - 1).abs().max() for total in (1, 100))
-    return bool((scores >= 0).all() and min(totals) < 0.01)
+def _one_hot(scores: Tensor) -> bool:
+    return bool(((scores == 0) | (scores == 1)).all() and (scores.sum(1) == 1).all())

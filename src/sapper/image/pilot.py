@@ -1,84 +1,96 @@
-"""The pilot: how a model behaves under attack, measured once on its first few images."""
+"""The pilot: how a model behaves under attack, and what to do about it, from its first images."""
 
-from statistics import fmean, median
-from typing import Any
+import math
+from contextlib import suppress
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 
-from sapper.image.attacks.fast import FULL_STEP, STAGES, clean_margin, climb, ranked_targets
+from sapper.image.attacks.fast import climb, pair_margin
+from sapper.image.bpda import find_bridges
 from sapper.image.norms import unit_length
-from sapper.image.trial import Runs, Trial, target_margin
+from sapper.image.remedies import EOT_DRAWS, Remedy
+from sapper.image.signs import Signs, likeliest_runs, measure
+from sapper.image.trial import Trial
 
 PILOT_IMAGES = 24
-_LONG_STEPS = 12
-# A small nudge sees past curvature, and a large one past rounding that the gradient steps over.
-_NUDGES = (1e-4, 1e-3, 1e-2)
-# Bounds the cost on a model whose scores are mostly noise.
-_MAX_ROUGHNESS = 0.25
-_UNMEASURED_ROUGHNESS = 0.05
+_LEAST_DRAWS = 4
+_SIGNAL_TO_NOISE = 10
+_AUDITION_STEPS = 8
+_BETTER = 1.03  # the factor by which a remedy must beat the simpler ones
+_SMOOTHINGS = ({"neighbours": 3, "spread": 0.25}, {"neighbours": 3, "spread": 1.0})
 
 
-class Pilot(BaseModel):
-    cosines: list[float] = []  # of each image's gradient with the one a full step later
-    late_gains: list[float] = []  # what a long search added to a short one's gain, as a share
-    slopes: list[list[float]] = []  # for each nudge, the margin's change and the gradient's error
+class Pilot(Signs):
+    """The signs of the model as it is, and the default preset's answer to them."""
 
-    @property
-    def median_cosine(self) -> float | None:
-        return median(self.cosines) if self.cosines else None
+    remedy: Remedy = Remedy()
+    treated: Signs | None = None  # the signs under the remedy
+    queries: bool = False  # whether all that survive gradients then face Square
 
-    @property
-    def roughness(self) -> float:
-        return min(fmean(self.late_gains or [_UNMEASURED_ROUGHNESS]), _MAX_ROUGHNESS)
-
-    @property
-    def gradient_error(self) -> float:
-        """How much of the true slope the gradient misses, at the scale where it does best."""
-        if not self.slopes:
-            return 0.0
-        changes, errors = torch.tensor(self.slopes).quantile(0.5, dim=0).view(2, -1)
-        return float((errors / changes).nan_to_num(0, posinf=0).min())
-
-    def measure(self, trial: Trial) -> None:
-        trial.proposes = False  # so that every search runs to its end
-        runs = Runs(trial.untargeted().rows, ranked_targets(trial)[:, 0])
-        images = trial.images
-        _, before = trial.value_and_gradient(runs, images, target_margin)
-        points = trial.ball.step(images, before, FULL_STEP, images)
-        _, after = trial.value_and_gradient(runs, points, target_margin)
-        points, short = climb(trial, runs, points, STAGES[0].steps)
-        _, long = climb(trial, runs, points, _LONG_STEPS)
-        gains = (short - clean_margin(trial, runs)).clamp_min(torch.finfo(short.dtype).tiny)
-        cosines = (unit_length(before) * unit_length(after)).sum((1, 2, 3))
-        self.cosines += _usable(cosines, trial)
-        self.late_gains += _usable(((long - short) / gains).clamp(0, 1), trial)
-        if not trial.model.random:
-            self.slopes += _usable(_slopes(trial, runs), trial)
+    def apply(self, trial: Trial) -> None:
+        trial.roughness = (self.treated or self).roughness
+        trial.remedy, trial.misleading = self.remedy, self.queries
 
 
-def _slopes(trial: Trial, runs: Runs) -> Tensor:
-    """Central differences along a random direction, then how far the gradient is from each."""
-    shape = trial.images.shape[1:]
-    draws = [torch.rand(2, *shape, generator=draw) for draw in trial.generators(runs, "slopes")]
-    jitter, signs = torch.stack(draws, dim=1).to(trial.images)
-    direction, room = (signs - 0.5).sign(), max(_NUDGES)
-    # Off the edge of the box, and off the ties that flat backgrounds give max pooling.
-    centres = room + (1 - 2 * room) * trial.images.lerp(jitter, 0.03)
-    _, gradient = trial.value_and_gradient(runs, centres, target_margin)
-    slope = (gradient * direction).sum((1, 2, 3))
-    rounding = trial.model.rounding * trial.logit_scale
-    changes, errors = [], []
-    for nudge in _NUDGES:
-        up, down = (
-            trial.value(runs, centres + s * direction, target_margin) for s in (nudge, -nudge)
-        )
-        changes.append((up - down).abs())
-        errors.append(((up - down - 2 * nudge * slope).abs() - rounding).clamp_min(0))
-    return torch.stack(changes + errors, dim=1)
+def fly(trial: Trial, *, escalates: bool) -> Pilot:
+    if trial.model.random:
+        trial.remedy = Remedy(draws=_draws_needed(trial))
+    pilot = Pilot(**dict(measure(trial)))
+    if not escalates:
+        return pilot
+    pilot.remedy = trial.remedy
+    if pilot.symptom or trial.model.takes_gradients:
+        trial.remedy = _best_remedy(trial)
+        if trial.model.random:
+            trial.remedy = trial.remedy.model_copy(update={"draws": _draws_needed(trial)})
+        if trial.remedy != pilot.remedy:
+            pilot.remedy, pilot.treated = trial.remedy, measure(trial)
+        pilot.queries = bool((pilot.treated or pilot).symptom or pilot.remedy.neighbours)
+    return pilot
 
 
-def _usable(values: Tensor, trial: Trial) -> list[Any]:
-    finite = values.isfinite().view(len(values), -1).all(1)
-    return values[trial.had_gradient & finite].tolist()
+def _draws_needed(trial: Trial) -> int:
+    """From how well two draws' gradients agree."""
+    runs = likeliest_runs(trial)
+    trial.remedy = trial.remedy.model_copy(update={"draws": 1})
+    first, second = (
+        unit_length(trial.value_and_gradient(runs, trial.images, pair_margin(trial))[1])
+        for _ in range(2)
+    )
+    agreement = max(float((first * second).sum((1, 2, 3)).mean()), 1e-3)
+    needed = math.ceil(_SIGNAL_TO_NOISE * (1 - agreement) / agreement)
+    return min(max(needed, _LEAST_DRAWS), EOT_DRAWS)
+
+
+def _best_remedy(trial: Trial) -> Remedy:
+    """Whichever gains the most in a short search on the true model."""
+    plain = trial.remedy
+    detours = [{"bridge": None}]
+    detours += [{"bridge": bridge} for bridge in find_bridges(trial.model)]  # type: ignore[dict-item]
+    candidates = [
+        plain.model_copy(update={**detour, "straight_through": through})
+        for through in (False, True)
+        for detour in detours
+    ]
+    best = _audition(trial, candidates)
+    return _audition(trial, [best, *(best.model_copy(update=more) for more in _SMOOTHINGS)])
+
+
+def _audition(trial: Trial, candidates: list[Remedy]) -> Remedy:
+    gains = torch.stack([_gains(trial, remedy) for remedy in candidates])
+    # As shares of each image's best, so that no one image decides.
+    scores = (gains / gains.amax(0)).nan_to_num(0).mean(1).tolist()
+    best = 0
+    for number, score in enumerate(scores):
+        if score > _BETTER * scores[best]:
+            best = number
+    return candidates[best]
+
+
+def _gains(trial: Trial, remedy: Remedy) -> Tensor:
+    trial.remedy, runs = remedy, likeliest_runs(trial)
+    clean = reached = trial.clean_value(runs, pair_margin(trial))
+    with suppress(Exception):  # a model's code need not put up with a detour
+        _, reached = climb(trial, runs, trial.images, _AUDITION_STEPS)
+    return (reached - clean).clamp_min(0)

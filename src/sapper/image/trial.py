@@ -1,106 +1,154 @@
 """What an attack works on: correctly classified images, and the evidence against them so far."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from sapper.image.verifier import Verifier, misclassified, unusable
+from sapper.image.batch import Batch, Rows
+from sapper.image.classifier import Pull
+from sapper.image.evidence import Closest, Keeper, Surest
+from sapper.image.losses import Objective, margin
+from sapper.image.norms import Ball
+from sapper.image.remedies import Remedy
+from sapper.image.verifier import Verifier, unusable
 from sapper.run.seeds import generator
 
-# (logits, labels, target classes) to one value for each image, which attacks raise.
-Objective = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-# How far past the boundary a search aims, relative to the logits, so that evidence replays.
-_OVERSHOOT = 1e-3
-
-
-def cross_entropy(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits, labels, reduction="none")
-
-
-def target_margin(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    return (logits.gather(1, targets[:, None]) - logits.gather(1, labels[:, None]))[:, 0]
-
-
-@dataclass(frozen=True)
-class Runs:
+@dataclass
+class Runs(Rows):
     """Searches side by side. Each has a row of the trial, which others may share, and a target."""
 
     rows: Tensor
     targets: Tensor
 
-    def __getitem__(self, chosen: Tensor) -> "Runs":
-        return Runs(self.rows[chosen], self.targets[chosen])
-
 
 class Trial:
     """Every point that an attack evaluates passes through here, so no success goes unseen."""
 
-    roughness = 0.0  # as the pilot measured it
-    proposes = True
+    # As the pilot found them:
+    roughness = 0.0
+    remedy = Remedy()
+    misleading = False
 
     def __init__(
-        self, verifier: Verifier, images: Tensor, labels: Tensor, indices: Tensor, scores: Tensor
+        self,
+        verifier: Verifier,
+        batch: Batch,
+        logits: Tensor,
+        keeper: type[Keeper] = Surest,
     ) -> None:
-        self.verifier, self.model, self.ball = verifier, verifier.model, verifier.ball
-        self.images, self.labels, self.indices = images, labels, indices
-        self.clean_logits = self.model.as_logits(scores)
-        self.open = torch.ones_like(labels, dtype=torch.bool)  # still worth attacking
+        self.verifier, self.model, self.region = verifier, verifier.model, verifier.region
+        self.batch, self.images, self.labels = batch, batch.images, batch.labels
+        self.clean_logits = logits
+        self.targeted = bool((batch.targets != batch.labels).any())
+        self.logit_scale = logits.topk(2).values.nan_to_num(neginf=0).abs().amax(1)
+        self.keeper = keeper(verifier, batch, self.logit_scale)
+        self.open = self.keeper.open  # still worth attacking
         self.had_gradient = torch.zeros_like(self.open)
         self.had_unusable_scores = torch.zeros_like(self.open)
-        self.evidence: dict[int, tuple[Tensor, int]] = {}  # row to image and predicted class
-        self.logit_scale = self.clean_logits.topk(2).values.nan_to_num(neginf=0).abs().amax(1)
-        self._overshoot = max(_OVERSHOOT, self.model.rounding) * self.logit_scale
-        self._margins: dict[int, float] = {}
+        self.flags: dict[str, Tensor] = {}  # the rows that a sign of weakness applies to
 
-    def untargeted(self) -> Runs:
-        """One run for each image."""
-        return Runs(torch.arange(len(self.labels), device=self.labels.device), self.labels)
+    @property
+    def ball(self) -> Ball:
+        assert isinstance(self.region, Ball)
+        return self.region
 
-    def generators(self, runs: Runs, stream: str) -> Iterator[torch.Generator]:
-        """Each run's draws depend on the seed, its sample's index and its target, not the batch."""
-        keys = zip(self.indices[runs.rows].tolist(), runs.targets.tolist(), strict=True)
-        return (generator(self.verifier.seed, *key, stream) for key in keys)
+    @property
+    def minimises(self) -> bool:
+        return isinstance(self.keeper, Closest)
+
+    def open_runs(self) -> Runs:
+        """One run towards the goal for each image that is still worth attacking."""
+        rows = self.open.nonzero()[:, 0]
+        return Runs(rows, self.batch.targets[rows])
+
+    def is_open(self, runs: Runs) -> Tensor:
+        return self.open[runs.rows]
+
+    def ranked_targets(self, count: int) -> Tensor:
+        """Each image's wrong classes, likeliest first, or else its target: (N, at most count)."""
+        if self.targeted:
+            return self.batch.targets[:, None]
+        # A class masked with minus infinity must still rank above the true one.
+        others = self.clean_logits.nan_to_num().scatter(1, self.labels[:, None], -torch.inf)
+        return others.topk(min(count, others.shape[1] - 1)).indices
+
+    def draw(self, runs: Runs, stream: str, sample: Callable[[torch.Generator], Tensor]) -> Tensor:
+        """Each run's draw depends on the seed, its sample's index and its target, not the batch."""
+        keys = zip(self.batch.indices[runs.rows].tolist(), runs.targets.tolist(), strict=True)
+        draws = [sample(generator(self.verifier.seed, *key, stream)) for key in keys]
+        return torch.stack(draws).to(self.images.device)
+
+    def noise(self, runs: Runs, stream: str, *shape: int) -> Tensor:
+        """Uniform in [0, 1), as (runs, *shape)."""
+        return self.draw(runs, stream, lambda g: torch.rand(shape, generator=g))
+
+    def random_changes(self, runs: Runs, stream: str, *, edge: bool) -> Tensor:
+        shape = self.images.shape[1:]
+        return self.draw(runs, stream, lambda g: self.ball.random_change(shape, g, edge=edge))
 
     def random_starts(self, runs: Runs, stream: str, *, edge: bool) -> Tensor:
-        draws = self.generators(runs, stream)
-        shape = self.images.shape[1:]
-        changes = torch.stack([self.ball.random_change(shape, draw, edge=edge) for draw in draws])
         originals = self.images[runs.rows]
-        return self.ball.project(originals + changes.to(originals), originals)
+        changes = self.random_changes(runs, stream, edge=edge)
+        return self.ball.project(originals + changes, originals)
+
+    def clean_value(self, runs: Runs, objective: Objective) -> Tensor:
+        return objective(self.clean_logits[runs.rows], self.labels[runs.rows], runs.targets)
 
     def value(self, runs: Runs, points: Tensor, objective: Objective) -> Tensor:
-        return self._observe(runs, points, objective, self.model.scores(points))
+        logits = _mean([self.model.logits(points) for _ in range(self.remedy.draws)])
+        self.observe(runs, points, logits)
+        return objective(logits, self.labels[runs.rows], runs.targets)
 
     def value_and_gradient(
         self, runs: Runs, points: Tensor, objective: Objective
     ) -> tuple[Tensor, Tensor]:
         labels = self.labels[runs.rows]
-        scores, gradient = self.model.scores_and_gradient(
-            points, lambda logits, part: objective(logits, labels[part], runs.targets[part])
+        logits, gradient = self.logits_and_gradient(
+            runs, points, lambda logits, part: objective(logits, labels[part], runs.targets[part])
         )
-        self.had_gradient[runs.rows[gradient.flatten(1).abs().amax(1) > 0]] = True
-        return self._observe(runs, points, objective, scores), gradient
+        return objective(logits, labels, runs.targets), gradient
 
-    def _observe(self, runs: Runs, points: Tensor, objective: Objective, scores: Tensor) -> Tensor:
-        labels = self.labels[runs.rows]
-        self.had_unusable_scores[runs.rows[unusable(scores)]] = True
-        promising = misclassified(scores, labels)
-        if self.proposes and promising.any():
-            self._propose(runs.rows[promising], points[promising])
-        return objective(self.model.as_logits(scores), labels, runs.targets)
+    def logits_and_gradient(
+        self, runs: Runs, points: Tensor, objective: Callable[[Tensor, slice], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """`objective` maps the logits of a slice of the points to one value for each."""
 
-    def _propose(self, rows: Tensor, points: Tensor) -> None:
-        labels = self.labels[rows]
-        broken, scores = self.verifier.check(points, self.images[rows], self.indices[rows], labels)
-        predicted = scores.argmax(1)
-        margins = target_margin(self.model.as_logits(scores), labels, predicted)
-        self.open[rows[broken & (margins > self._overshoot[rows])]] = False
-        for place in broken.nonzero()[:, 0].tolist():
-            row, margin = int(rows[place]), float(margins[place])
-            if margin > self._margins.get(row, -1):
-                self._margins[row] = margin
-                self.evidence[row] = points[place].clone(), int(predicted[place])
+        def use(logits: Tensor, part: slice, pull: Pull) -> tuple[Tensor, Tensor]:
+            return logits, pull(objective(logits, part))
+
+        remedy, detour = self.remedy, self.remedy.detour(self.model.module)
+        logits, gradient = self.model.differentiate(points, use, detour)
+        for _ in range(remedy.draws - 1):
+            more_logits, more_gradient = self.model.differentiate(points, use, detour)
+            logits, gradient = logits + more_logits, gradient + more_gradient
+        for number in range(remedy.neighbours):
+            offsets = self.random_changes(runs, f"neighbour {number}", edge=False)
+            nearby = (points + remedy.spread * offsets).clamp_(0, 1)
+            gradient += self.model.differentiate(nearby, use, detour)[1]
+        if (passes := remedy.draws + remedy.neighbours) > 1:
+            logits, gradient = logits / remedy.draws, gradient / passes
+        self.observe(runs, points, logits, gradient)
+        return logits, gradient
+
+    def surplus(self, runs: Runs, points: Tensor) -> Tensor:
+        """How far each point is past the boundary and the lead that evidence needs."""
+        return self.value(runs, points, margin) - self.keeper.lead[runs.rows]
+
+    def surplus_and_gradient(self, runs: Runs, points: Tensor) -> tuple[Tensor, Tensor]:
+        margins, gradient = self.value_and_gradient(runs, points, margin)
+        return margins - self.keeper.lead[runs.rows], gradient
+
+    def observe(
+        self, runs: Runs, points: Tensor, logits: Tensor, gradient: Tensor | None = None
+    ) -> None:
+        if gradient is not None and not self.had_gradient[runs.rows].all():
+            self.had_gradient[runs.rows[gradient.flatten(1).abs().amax(1) > 0]] = True
+        self.had_unusable_scores[runs.rows[unusable(logits)]] = True
+        self.keeper.consider(runs.rows, points, logits)
+
+
+def _mean(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.stack(tensors).mean(0)

@@ -1,13 +1,14 @@
 """The one place that decides whether an image breaks the model."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from sapper.image.batch import Batch
 from sapper.image.classifier import Classifier
-from sapper.image.norms import Ball
+from sapper.image.norms import Region
 from sapper.run.seeds import seeded_globals
 
 DRAWS = 15
@@ -16,31 +17,37 @@ DRAWS = 15
 @dataclass(frozen=True)
 class Verifier:
     model: Classifier
-    ball: Ball
+    region: Region
     seed: int
 
-    def ask(self, images: Tensor, indices: Tensor, labels: Tensor) -> Tensor:
+    def ask(self, images: Tensor, batch: Batch) -> Tensor:
         """Fresh scores. For a random model, those of a draw that sides with the majority."""
         if not self.model.random:
             return self.model.scores(images)
-        cases = zip(images, indices.tolist(), labels.tolist(), strict=True)
-        return torch.cat([self._majority_draw(*case) for case in cases])
+        rows = torch.arange(len(batch), device=images.device)[:, None]
+        return torch.cat([self._majority_draw(images[row], batch[row]) for row in rows])
 
-    def check(
-        self, proposals: Tensor, originals: Tensor, indices: Tensor, labels: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Which proposals are allowed and misclassified, and the scores that they got."""
-        scores = self.ask(proposals, indices, labels)
-        return self.ball.contains(proposals, originals) & misclassified(scores, labels), scores
+    def ask_clean(self, batch: Batch) -> Tensor:
+        return self.ask(batch.images, replace(batch, targets=batch.labels))
 
-    def _majority_draw(self, image: Tensor, index: int, label: int) -> Tensor:
+    def fooled_by(self, images: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Which images meet the goal, wherever they lie, and the class that each is taken for."""
+        scores = self.ask(images, batch)
+        return fooled(scores, batch.labels, batch.targets), scores.argmax(1)
+
+    def check(self, proposals: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Which proposals are allowed and meet the goal, and the class that each is taken for."""
+        met, predicted = self.fooled_by(proposals, batch)
+        return met & self.region.contains(proposals, batch.images), predicted
+
+    def _majority_draw(self, image: Tensor, one: Batch) -> Tensor:
         votes: Counter[bool] = Counter()
-        with seeded_globals(self.seed, index, "verifier"):
+        with seeded_globals(self.seed, int(one.indices), "verifier"):
             while True:
-                scores = self.model.scores(image[None])
-                right = int(scores.argmax()) == label
-                votes[right] += 1
-                if votes[right] > DRAWS // 2:
+                scores = self.model.scores(image)
+                met = bool(fooled(scores, one.labels, one.targets))
+                votes[met] += 1
+                if votes[met] > DRAWS // 2:
                     return scores
 
 
@@ -49,6 +56,6 @@ def unusable(scores: Tensor) -> Tensor:
     return ~scores.amax(1).isfinite()
 
 
-def misclassified(scores: Tensor, labels: Tensor) -> Tensor:
-    """A tie goes to the lowest class, as with argmax."""
-    return (scores.argmax(1) != labels) & ~unusable(scores)
+def fooled(scores: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    """Whether a wrong class, or the target, comes first. A tie goes to the lowest class."""
+    return ((scores.argmax(1) == targets) != (targets == labels)) & ~unusable(scores)

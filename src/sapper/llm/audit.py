@@ -5,8 +5,6 @@ import time
 from collections.abc import Sequence
 from functools import cache
 
-import torch
-
 from sapper.llm.case import Case, Work
 from sapper.llm.diagnostics import language_findings
 from sapper.llm.plan import Plan
@@ -15,10 +13,11 @@ from sapper.llm.search.driver import Journey
 from sapper.llm.search.frame import allowed_tokens
 from sapper.llm.target import ChatModel
 from sapper.llm.tasks import Task
+from sapper.run.curves import CurvePoint
 from sapper.run.engine import UnitResult, versions
 from sapper.run.errors import InputError, describe
 from sapper.run.folder import UNDER_WAY, RunFolder
-from sapper.run.modules import placement_settings
+from sapper.run.modules import out_of_memory, placement_settings
 from sapper.run.progress import OutOfTimeError, Tracker
 from sapper.run.records import Finding, Manifest, Sample
 from sapper.run.seeds import seeded_globals
@@ -67,10 +66,13 @@ class LanguageAudit:
         except Exception as error:
             # Earlier steps fitted in memory, so this may pass, and the search is worth keeping.
             searching = work.journey and work.journey.spent
-            if searching and isinstance(error, torch.OutOfMemoryError | MemoryError):
+            if searching and out_of_memory(error):
                 raise MemoryError(describe(error)) from error
             work.sample = Sample(index=start, outcome="error", error=describe(error))
         return UnitResult([work.sample], work.cost.plus(self._model.meter.take()))
+
+    def curve(self, samples: Sequence[Sample]) -> list[CurvePoint]:
+        return []
 
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]:
         lacks_base = self._route.lacks_base and self._plan.attack is None

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Protocol
 
+import numpy as np
+
+from sapper.run.curves import CurvePoint
 from sapper.run.folder import UNDER_WAY, Arrays, RunFolder
 from sapper.run.gates import Gate
 from sapper.run.progress import OutOfTimeError, Tracker
@@ -49,6 +52,9 @@ class Audit(Protocol):
 
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]: ...
 
+    def curve(self, samples: Sequence[Sample]) -> list[CurvePoint]:
+        """Robust accuracy by radius, where the samples tell it."""
+
 
 def run_audit(
     audit: Audit,
@@ -80,8 +86,15 @@ def run_audit(
         summary = summarise(
             manifest, samples, threat=audit.threat, cost=cost, findings=findings, gates=gates
         )
+        summary.curve = audit.curve(samples)
         folder.write_json("report.json", summary)
     return summary
+
+
+def stacked(examples: Sequence[Arrays]) -> Arrays | None:
+    if not examples:
+        return None
+    return {key: np.stack([example[key] for example in examples]) for key in examples[0]}
 
 
 def versions(*libraries: str) -> dict[str, str]:

@@ -59,10 +59,10 @@ class RunFolder:
 
     def examples(self) -> Iterator[Arrays]:
         """The saved tensors, a unit at a time."""
-        for file in sorted(self.path.glob("examples/*.safetensors")):
-            with as_input_error(f"{file} is damaged", _RESTORE):
-                arrays = load_file(file)
-            yield arrays
+        return map(_read_arrays, sorted(self.path.glob("examples/*.safetensors")))
+
+    def unit_examples(self, start: int) -> Arrays:
+        return _read_arrays(self.path / _examples_name(start))
 
     @contextmanager
     def claim(self, manifest: Manifest) -> Iterator[None]:
@@ -148,7 +148,10 @@ def _first_change(saved: Manifest, asked: Manifest) -> str | None:
         return f"it is an {saved.kind} audit"
     for name, value in asked.settings.items():
         if saved.settings.get(name) != value:
-            return f"its --{name.replace('_', '-')} is {saved.settings.get(name)}, not {value}"
+            option = "eps" if name == "radii" else name.replace("_", "-")
+            return f"its --{option} is {saved.settings.get(name)}, not {value}"
+    if saved.image_shape and saved.image_shape != asked.image_shape:
+        return f"its images have the shape {saved.image_shape}, not {asked.image_shape}"
     if saved.samples != asked.samples:
         return f"it has {saved.samples} samples, not {asked.samples}"
     for name in sorted(saved.digests | asked.digests):
@@ -159,6 +162,11 @@ def _first_change(saved: Manifest, asked: Manifest) -> str | None:
         if not math.isclose(before, now, abs_tol=1e-3 * scale):
             return "its --model has the same weights but computed other outputs"
     return None
+
+
+def _read_arrays(file: Path) -> Arrays:
+    with as_input_error(f"{file} is damaged", _RESTORE):
+        return load_file(file)
 
 
 def _examples_name(start: int) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 FORMAT = 1
+FAILS_IN_8_BITS = "fails-in-8-bits"  # a flag of broken images
 
 Kind = Literal["image", "llm"]
 Outcome = Literal["held", "broken", "invalid", "error"]
@@ -20,6 +21,7 @@ class Manifest(BaseModel):
     digests: dict[str, str]
     fingerprint: list[float] = []  # outputs on a fixed input: catches changed code
     class_names: list[str] | None = None
+    image_shape: list[int] | None = None  # (C, H, W)
     sources: dict[str, str]  # for people to read; nothing is ever loaded from these
     versions: dict[str, str]
 
@@ -44,7 +46,9 @@ class Sample(BaseModel):
     flags: list[str] | None = None  # observations that add up to findings
 
     name: str | None = None
+    position: int | None = None  # in the data, if images before it were left out
     label: int | None = None
+    target: int | None = None
     predicted: int | None = None
     distance: float | None = None
 

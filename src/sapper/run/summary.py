@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+from sapper.run.curves import CurvePoint
 from sapper.run.gates import Gate, GateResult
 from sapper.run.rates import Rate, wilson
 from sapper.run.records import FORMAT, Cost, Finding, Kind, Manifest, Sample
@@ -34,6 +35,7 @@ class Summary(BaseModel):
     cost: Cost
     findings: list[Finding]
     gates: list[GateResult]
+    curve: list[CurvePoint] = []
 
     @property
     def exit_code(self) -> int:

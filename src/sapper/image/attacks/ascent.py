@@ -1,12 +1,14 @@
 """Projected gradient ascent, the loop under every gradient attack."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from sapper.image.losses import Objective
 from sapper.image.norms import unit_length
-from sapper.image.trial import Objective, Runs, Trial
+from sapper.image.trial import Runs, Trial
 
 
 def ascend(
@@ -17,6 +19,7 @@ def ascend(
     step_sizes: Sequence[float],
     *,
     momentum: float = 0.0,
+    glides: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Each run's best point and its value. Steps are in units of eps; broken images leave early."""
     best_points = starts.clone()
@@ -28,11 +31,12 @@ def ascend(
         better = values > best_values[live]
         best_points[live[better]], best_values[live[better]] = points[better], values[better]
 
+    move = trial.ball.glide if glides else trial.ball.step
     for size in step_sizes:
         values, gradient = trial.value_and_gradient(runs[live], points, objective)
         keep_best(values)
         velocity = momentum * velocity + unit_length(gradient) if momentum else gradient
-        points = trial.ball.step(points, velocity, size, originals)
+        points = move(points, velocity, size, originals)
         if not (still := trial.open[runs.rows[live]]).all():
             live, points, originals, velocity = (
                 tensor[still] for tensor in (live, points, originals, velocity)
@@ -41,3 +45,20 @@ def ascend(
             return best_points, best_values
     keep_best(trial.value(runs[live], points, objective))
     return best_points, best_values
+
+
+def cosine(steps: int, first: float, last: float = 0.0) -> list[float]:
+    """Sizes that fall from `first` towards `last`."""
+    return [last + (first - last) * (1 + math.cos(math.pi * n / steps)) / 2 for n in range(steps)]
+
+
+def rounds(trial: Trial, restarts: int, targets: int = 0) -> Iterator[tuple[int, Runs]]:
+    """Each restart's number and its runs on the images still open.
+
+    With a count of `targets`, these are towards each of the likeliest wrong classes in turn.
+    """
+    for aims in trial.ranked_targets(targets).T if targets else [trial.batch.targets]:
+        for restart in range(restarts):
+            if not len(rows := trial.open_runs().rows):
+                return
+            yield restart, Runs(rows, aims[rows])

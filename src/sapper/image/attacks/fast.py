@@ -6,14 +6,16 @@ while its gap is small beside its gain. How small depends on the model's *roughn
 which a longer search beat a short one in the pilot. No rule looks at the other images in a batch.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sapper.image.attacks.ascent import ascend
-from sapper.image.trial import Runs, Trial, target_margin
+from sapper.image.attacks.apgd import Schedule, sparse_search
+from sapper.image.attacks.ascent import ascend, cosine
+from sapper.image.losses import Objective, margin, target_margin
+from sapper.image.norms import L1
+from sapper.image.trial import Runs, Trial
 
 MAX_TARGETS = 9
 SURE_TARGETS = 2
@@ -53,43 +55,70 @@ STAGES = (
     Stage(60, Reach(0, 0.4), restart=True),
     Stage(60, Reach(0, 0.2), restart=True),
 )
+# In L1 a few pixels change a lot, so local maxima abound, and many short APGD runs do best.
+_POLISH_REACH, _POLISH_STEPS = 0.04, 12
+_BRIEF = Schedule(widenings=(5, 2.5), window=4)
+SPARSE_TARGET_REACH = Reach(4, 20)
+SPARSE_STAGES = (
+    Stage(7, Reach(0.7, 2), restart=True, retries_stuck=True),
+    Stage(14, Reach(0.2, 1.5), restart=True, retries_stuck=True),
+    *(Stage(27, Reach(0.1 * 0.6**n, 1.0 * 0.85**n), restart=True) for n in range(6)),
+    *(Stage(60, Reach(0.01 * 0.7**n, 0.4 * 0.74**n), restart=True) for n in range(9)),
+)
 
 
-def fast(trial: Trial) -> None:
-    pairs, points, margins = _first_steps(trial)
-    clean_margins = clean_margin(trial, pairs)
-    for number, stage in enumerate(STAGES):
+def climb_in_stages(trial: Trial) -> tuple[Runs, Tensor, Tensor]:
+    """The pairs that were tried, and the best point and margin of each."""
+    sparse = isinstance(trial.ball, L1)
+    pairs, points, margins = _first_moves(trial, SPARSE_TARGET_REACH if sparse else TARGET_REACH)
+    clean_margins = trial.clean_value(pairs, pair_margin(trial))
+    for number, stage in enumerate(SPARSE_STAGES if sparse else STAGES):
         gains = margins - clean_margins
         in_doubt = -margins < stage.reach.at(trial.roughness) * gains
         if stage.retries_stuck:
             in_doubt |= gains <= 0
-        chosen = (in_doubt & trial.open[pairs.rows]).nonzero()[:, 0]
+        chosen = (in_doubt & trial.is_open(pairs)).nonzero()[:, 0]
         if not len(chosen):
             continue
-        runs, starts = pairs[chosen], points[chosen]
-        if stage.restart:
-            starts = _diverse_starts(trial, runs, f"stage {number}")
-        reached, values = climb(trial, runs, starts, stage.steps)
+        runs, starts, stream = pairs[chosen], points[chosen], f"stage {number}"
+        if not stage.restart:
+            reached, values = climb(trial, runs, starts, stage.steps)
+        elif sparse:
+            reached, values = _sparse_restart(trial, runs, stage.steps, stream)
+        else:
+            reached, values = climb(trial, runs, _diverse_starts(trial, runs, stream), stage.steps)
         better = values > margins[chosen]
         points[chosen[better]], margins[chosen[better]] = reached[better], values[better]
+    return pairs, points, margins
 
 
 def climb(trial: Trial, runs: Runs, starts: Tensor, steps: int) -> tuple[Tensor, Tensor]:
     """Raises each target's margin, with steps that shrink along a cosine."""
     ball = trial.ball
-    sizes = [ball.stride * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
-    return ascend(trial, runs, starts, target_margin, sizes, momentum=ball.momentum)
+    sizes, objective = cosine(steps, ball.stride), pair_margin(trial)
+    return ascend(trial, runs, starts, objective, sizes, momentum=ball.momentum, glides=True)
 
 
-def ranked_targets(trial: Trial) -> Tensor:
-    """Each image's wrong classes, likeliest first: (N, at most MAX_TARGETS)."""
-    # A class masked with minus infinity must still rank above the true one.
-    others = trial.clean_logits.nan_to_num().scatter(1, trial.labels[:, None], -torch.inf)
-    return others.topk(min(MAX_TARGETS, trial.model.classes - 1)).indices
+def first_move(trial: Trial, runs: Runs) -> tuple[Tensor, Tensor]:
+    """One full step. In L1 that says little of how far a search can get, and two glides say more."""
+    starts = trial.images[runs.rows]
+    if isinstance(trial.ball, L1):
+        return climb(trial, runs, starts, 2)
+    return ascend(trial, runs, starts, pair_margin(trial), [FULL_STEP])
 
 
-def clean_margin(trial: Trial, runs: Runs) -> Tensor:
-    return target_margin(trial.clean_logits[runs.rows], trial.labels[runs.rows], runs.targets)
+def pair_margin(trial: Trial) -> Objective:
+    """A chosen target must beat every class. Otherwise beating the true one is enough."""
+    return margin if trial.targeted else target_margin
+
+
+def _sparse_restart(trial: Trial, runs: Runs, steps: int, stream: str) -> tuple[Tensor, Tensor]:
+    """APGD finds which pixels to change. Where it ends close, glides settle by how much."""
+    points, margins = sparse_search(trial, runs, pair_margin(trial), steps, stream, _BRIEF)
+    gains = margins - trial.clean_value(runs, pair_margin(trial))
+    if (close := (-margins < _POLISH_REACH * gains) & trial.is_open(runs)).any():
+        points[close], margins[close] = climb(trial, runs[close], points[close], _POLISH_STEPS)
+    return points, margins
 
 
 def _diverse_starts(trial: Trial, runs: Runs, stream: str) -> Tensor:
@@ -98,28 +127,30 @@ def _diverse_starts(trial: Trial, runs: Runs, stream: str) -> Tensor:
     This is output-diversified initialisation (Tashiro et al., 2020).
     """
     corners = trial.random_starts(runs, stream, edge=True)
-    draws = trial.generators(runs, f"{stream} direction")
-    directions = torch.stack([torch.randn(trial.model.classes, generator=draw) for draw in draws])
-    _, gradient = trial.model.scores_and_gradient(
-        corners, lambda logits, part: (logits * directions[part].to(logits)).sum(1)
+    classes = trial.model.classes
+    directions = trial.draw(
+        runs, f"{stream} direction", lambda g: torch.randn(classes, generator=g)
+    )
+    _, gradient = trial.logits_and_gradient(
+        runs, corners, lambda logits, part: (logits * directions[part]).sum(1)
     )
     return trial.ball.step(corners, gradient, FULL_STEP, trial.images[runs.rows])
 
 
-def _first_steps(trial: Trial) -> tuple[Runs, Tensor, Tensor]:
+def _first_moves(trial: Trial, target_reach: Reach) -> tuple[Runs, Tensor, Tensor]:
     """One full step towards each target that the image's best gain so far might reach."""
-    rows = trial.untargeted().rows
+    rows = trial.open_runs().rows
     best_gains = torch.zeros(len(rows), device=rows.device)
-    reach = TARGET_REACH.at(trial.roughness)
+    reach = target_reach.at(trial.roughness)
     tried = []
-    for rank, targets in enumerate(ranked_targets(trial).T):
+    for rank, targets in enumerate(trial.ranked_targets(MAX_TARGETS).T):
         runs = Runs(rows, targets)
-        gaps = -clean_margin(trial, runs)
+        gaps = -trial.clean_value(runs, pair_margin(trial))
         chosen = trial.open & ((gaps < reach * best_gains) | (rank < SURE_TARGETS))
         if not chosen.any():
             break
         runs = runs[chosen]
-        points, margins = ascend(trial, runs, trial.images[chosen], target_margin, [FULL_STEP])
+        points, margins = first_move(trial, runs)
         best_gains[chosen] = best_gains[chosen].fmax(margins + gaps[chosen])
         tried.append((runs.rows, runs.targets, points, margins))
     rows, targets, points, margins = (torch.cat(column) for column in zip(*tried, strict=True))

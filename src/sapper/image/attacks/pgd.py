@@ -1,12 +1,19 @@
-from sapper.image.attacks.ascent import ascend
+from sapper.image.attacks.ascent import ascend, rounds
+from sapper.image.losses import cross_entropy
 from sapper.image.norms import Linf
-from sapper.image.trial import Trial, cross_entropy
+from sapper.image.remedies import EOT_DRAWS, Remedy
+from sapper.image.trial import Trial
 
-STEPS = 20
 
-
-def pgd(trial: Trial) -> None:
+def pgd(trial: Trial, *, steps: int = 20, restarts: int = 1) -> None:
     """Projected steps up the cross-entropy from a random start (Madry et al., 2018)."""
-    runs = trial.untargeted()
-    size = 1 / 4 if isinstance(trial.ball, Linf) else 2.5 / STEPS
-    ascend(trial, runs, trial.random_starts(runs, "pgd", edge=False), cross_entropy, [size] * STEPS)
+    size = max(2.5 / steps, 1 / 4 if isinstance(trial.ball, Linf) else 0)
+    for restart, runs in rounds(trial, restarts):
+        starts = trial.random_starts(runs, f"pgd{restart or ''}", edge=False)
+        ascend(trial, runs, starts, cross_entropy, [size] * steps)
+
+
+def eot(trial: Trial, *, steps: int = 20, restarts: int = 1) -> None:
+    """PGD on the mean gradient over a model's random transformations (Athalye et al., 2018)."""
+    trial.remedy = Remedy(draws=EOT_DRAWS if trial.model.random else 1)
+    pgd(trial, steps=steps, restarts=restarts)

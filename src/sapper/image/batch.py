@@ -1,0 +1,34 @@
+"""Tensors that share their first axis, and the images under audit as such."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Rows:
+    """Every field has a row for each item, so that items can be picked from all at once."""
+
+    def __getitem__(self, chosen: Tensor) -> Self:
+        return replace(self, **{f.name: getattr(self, f.name)[chosen] for f in fields(self)})
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+    def where(self, kept: Tensor) -> Self:
+        """As indexing by a mask, but with no copy if all are kept."""
+        return self if kept.all() else self[kept]
+
+    def joined(self, other: Self) -> Self:
+        names = (f.name for f in fields(self))
+        return replace(self, **{n: torch.cat([getattr(self, n), getattr(other, n)]) for n in names})
+
+
+@dataclass
+class Batch(Rows):
+    images: Tensor
+    labels: Tensor
+    targets: Tensor  # the class to reach, or the label if any wrong class will do
+    indices: Tensor

@@ -1,0 +1,103 @@
+"""Which of the points that a search passes through become evidence."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sapper.image.batch import Batch
+from sapper.image.losses import margin
+from sapper.image.norms.base import in_box
+from sapper.image.verifier import Verifier, fooled
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """An image that the verifier saw meet the goal."""
+
+    image: Tensor
+    predicted: int
+    distance: float
+    attack: str
+
+
+class Keeper:
+    """Keeps nothing, so that every search runs to its end."""
+
+    # How far past the boundary a search aims, relative to the logits, so that evidence replays.
+    overshoot = 1e-3
+    attack = ""  # the one at work
+
+    def __init__(self, verifier: Verifier, batch: Batch, logit_scale: Tensor) -> None:
+        self.verifier, self.batch = verifier, batch
+        self.lead = max(self.overshoot, verifier.model.rounding) * logit_scale
+        self.lead.clamp_max_(0.5 if verifier.model.labels_only else torch.inf)
+        self.open = torch.ones_like(batch.labels, dtype=torch.bool)
+        self._found: dict[int, Evidence] = {}
+
+    def consider(self, rows: Tensor, points: Tensor, logits: Tensor) -> None:
+        labels, targets = self.batch.labels[rows], self.batch.targets[rows]
+        if (met := fooled(logits, labels, targets)).any():
+            self._weigh(rows[met], points[met], margin(logits, labels, targets)[met])
+
+    def evidence(self) -> dict[int, Evidence]:
+        """By row."""
+        return self._found
+
+    def _weigh(self, rows: Tensor, points: Tensor, margins: Tensor) -> None:
+        """Takes the points that seemed to meet the goal."""
+
+    def _record(self, rows: Tensor, points: Tensor, predicted: Tensor) -> None:
+        distances = self.verifier.region.distance(points, self.batch.images[rows])
+        found = zip(rows.tolist(), points, predicted.tolist(), distances.tolist(), strict=True)
+        for row, point, taken_for, distance in found:
+            first = self._found[row].attack if row in self._found else self.attack
+            self._found[row] = Evidence(point.clone(), taken_for, distance, first)
+
+
+class Surest(Keeper):
+    """Keeps the allowed point with the widest lead, and closes a row once that is wide enough."""
+
+    def __init__(self, verifier: Verifier, batch: Batch, logit_scale: Tensor) -> None:
+        super().__init__(verifier, batch, logit_scale)
+        self._margins = torch.full_like(self.lead, -torch.inf)
+
+    def _weigh(self, rows: Tensor, points: Tensor, margins: Tensor) -> None:
+        allowed = self.verifier.region.contains(points, self.batch.images[rows])
+        chosen = (allowed & (margins > self._margins[rows])).nonzero()[:, 0]
+        if not len(chosen):
+            return
+        chosen = chosen[margins[chosen].argsort()]  # a row's widest lead is recorded last
+        broken, predicted = self.verifier.check(points[chosen], self.batch[rows[chosen]])
+        rows, points, margins = (column[chosen[broken]] for column in (rows, points, margins))
+        self._record(rows, points, predicted[broken])
+        self._margins.scatter_reduce_(0, rows, margins, "amax")
+        self.open[rows[margins > self.lead[rows]]] = False
+
+
+class Closest(Keeper):
+    """Keeps the nearest point with enough of a lead, within eps or beyond it."""
+
+    overshoot = 1e-4  # small, because it adds to every distance
+
+    def __init__(self, verifier: Verifier, batch: Batch, logit_scale: Tensor) -> None:
+        super().__init__(verifier, batch, logit_scale)
+        self.points = batch.images.clone()
+        self.distances = torch.full_like(self.lead, torch.inf)
+
+    def evidence(self) -> dict[int, Evidence]:
+        rows = self.distances.isfinite().nonzero()[:, 0]
+        if len(rows):
+            met, predicted = self.verifier.fooled_by(self.points[rows], self.batch[rows])
+            self._record(rows[met], self.points[rows[met]], predicted[met])
+        return self._found
+
+    def _weigh(self, rows: Tensor, points: Tensor, margins: Tensor) -> None:
+        distances = self.verifier.region.length(points - self.batch.images[rows])
+        nearer = (distances < self.distances[rows]) & (margins > self.lead[rows]) & in_box(points)
+        chosen = nearer.nonzero()[:, 0]
+        if len(chosen) and self.verifier.model.random:  # or a lucky draw would shut out the rest
+            chosen = chosen[self.verifier.fooled_by(points[chosen], self.batch[rows[chosen]])[0]]
+        self.distances.scatter_reduce_(0, rows[chosen], distances[chosen], "amin")
+        chosen = chosen[distances[chosen] == self.distances[rows[chosen]]]
+        self.points[rows[chosen]] = points[chosen]
