@@ -32,12 +32,21 @@ class LinearCase:
     def data(self):
         return self.images, self.labels
 
-    def closer_than(self, eps, norm="linf"):
+    def distances(self, norm="linf"):
+        """To the nearest boundary. Right for changes too small to meet the edge of the box."""
         logits, weight = self.model(self.images).detach(), self.model[1].weight.detach()
         gaps = logits.gather(1, self.labels[:, None]) - logits
-        slopes = (weight[self.labels, None] - weight).norm(p=1 if norm == "linf" else 2, dim=2)
-        distances = (gaps / slopes).nan_to_num(torch.inf).amin(1)
-        return (distances < eps).nonzero()[:, 0].tolist()
+        slopes = weight[self.labels, None] - weight
+        if norm == "l0":  # each changed pixel goes to the corner of the box that gains the most
+            pixels = self.images.flatten(1)[:, None]
+            gains = (slopes * (pixels - (slopes < 0).float())).unflatten(2, (3, 16)).sum(2)
+            needed = 1 + (gains.sort(descending=True).values.cumsum(2) < gaps[..., None]).sum(2)
+            return needed.scatter(1, self.labels[:, None], 99).amin(1)
+        dual = {"linf": 1, "l2": 2, "l1": torch.inf}[norm]
+        return (gaps / slopes.norm(p=dual, dim=2)).nan_to_num(torch.inf).amin(1)
+
+    def closer_than(self, eps, norm="linf"):
+        return (self.distances(norm) <= eps).nonzero()[:, 0].tolist()
 
 
 class Apply(nn.Module):
@@ -47,3 +56,7 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+def through_numpy(tensor):
+    return torch.from_numpy(tensor.detach().numpy().copy())

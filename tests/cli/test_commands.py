@@ -7,6 +7,7 @@ import pytest
 
 import sapper
 from sapper.cli import commands, main
+from sapper.image.attacks.registry import ATTACKS
 from tests.checks import write_lines
 from tests.tiny import TASKS, tiny_model, tiny_tokenizer
 
@@ -76,7 +77,23 @@ def test_exit_codes(run, options, code, verdict):
         (f"{IMAGE} --model nets.py", "FILE.py:name"),
         (f"{IMAGE} --model nets.py:broken", "no weights"),
         (f"{IMAGE} --model timm:no_such_net", "timm:no_such_net"),
-        (f"{IMAGE} --norm l3", "'l3' is unknown. Choose from: linf, l2"),
+        (f"{IMAGE} --norm l3", "'l3' is unknown. Choose from: linf, l2, l1, l0"),
+        (f"{IMAGE} --attack lbfgs", "Pass --norm l2"),
+        (f"{IMAGE} --norm l0 --eps 2", "--attack from: cw, fmn"),
+        (f"{IMAGE} --norm l0 --attack fmn", "whole number"),
+        (f"{IMAGE} --attack patch --eps 2", "more than the whole image"),
+        (f"{IMAGE} --attack fgsm --steps 3", "--attack fgsm has no --steps"),
+        (f"{IMAGE} --attack pgd --restarts 0", "--restarts is 0"),
+        (f"{IMAGE} --attack transfer", "--surrogate"),
+        (f"{IMAGE} --surrogate nets.py:build", "--attack transfer"),
+        (f"{IMAGE} --preset standard --target 1", "can't aim at a --target"),
+        (f"{IMAGE} --target 4", "from 0 to 3"),
+        (f"{IMAGE} --source 1 --target 1", "0 image(s) of the classes"),
+        (f"{IMAGE} --transforms blur=1", "'blur' is unknown"),
+        (f"{IMAGE} --transforms rotate", "such as rotate=10"),
+        (f"{IMAGE} --transforms noise=2", "from 0 to 1"),
+        (f"{IMAGE} --eps 0.1,,0.2", "'' is not a number"),
+        (f"{IMAGE} --weights gone.pt", "gone.pt"),
         (f"{IMAGE} --attack pgb", "'pgb' is unknown"),
         (f"{IMAGE} --preset slow", "'slow' is unknown"),
         (f"{IMAGE} --preset fast --attack pgd", "only one"),
@@ -123,6 +140,10 @@ def test_each_command_has_a_twin_with_the_same_options(command, twin):
     options = set(inspect.signature(getattr(commands, command)).parameters) - {"context"}
     python_only = {"progress", "tokenizer", "on_report"}
     assert options == set(inspect.signature(getattr(sapper, twin)).parameters) - python_only
+
+
+def test_help_lists_every_image_attack():
+    assert commands._IMAGE_ATTACKS.replace(" or", ",").split(", ") == list(ATTACKS)
 
 
 def test_help_imports_nothing_heavy():

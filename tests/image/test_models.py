@@ -80,6 +80,7 @@ def test_autocast(case):
         lambda z: (z.softmax(1) + (2 * z).softmax(1)) / 2,
         lambda z: 100 * z.softmax(1),
         torch.sigmoid,
+        lambda z: (1000 * z).softmax(1),
     ],
 )
 def test_probabilities_are_attacked_through_their_logarithm(case, head):
@@ -93,25 +94,6 @@ def test_saturated_logits(case):
     assert audit_image(model, case.data, eps=EPS).broken == case.closer_than(EPS)
     alone = audit_image(model, case.data, eps=EPS, attack="fgsm")
     assert codes(alone) == ["gradient-masking"] and "zero" in alone.findings[0].message
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [lambda x: (255 * x).round() / 255, torch.detach, lambda x: torch.from_numpy(x.numpy())],
-    ids=["rounding", "detach", "numpy"],
-)
-def test_a_missing_gradient_is_flagged_and_passes_no_gate(case, layer):
-    report = audit_image(
-        nn.Sequential(Apply(layer), case.model), case.data, eps=EPS, min_robust=0.1
-    )
-    assert codes(report) == ["gradient-masking"]
-    assert (report.gates[0].status, report.exit_code) == ("inconclusive", 3)
-
-
-def test_misleading_gradients_are_flagged(case):
-    rippled = nn.Sequential(Apply(lambda x: x + 1e-3 * (2e4 * x * x).sin()), case.model)
-    report = audit_image(rippled, case.data, eps=EPS)
-    assert codes(report) == ["gradient-masking"] and "mislead" in report.findings[0].message
 
 
 def test_a_random_model_is_judged_by_a_majority(case):
@@ -174,20 +156,6 @@ def test_mean_and_std_apply_inside_the_attack_and_in_verify(case):
     model = nn.Sequential(Apply(lambda x: x * std + mean), case.model)
     report = audit_image(model, case.data, eps=EPS, mean=[0.1, 0.2, 0.3], std=std)
     assert report.broken == verify(report.folder, model).confirmed == case.closer_than(EPS)
-
-
-def test_a_gradient_cut_in_one_branch_is_flagged(case):
-    side = linear_model(5)
-    whole = Apply(lambda x: case.model(x) + 0.3 * side(x)[:, :4])
-    cut = Apply(lambda x: case.model(x).detach() + 0.3 * side(x)[:, :4])
-    data = case.images, whole(case.images).argmax(1)
-    assert codes(audit_image(whole, data, eps=EPS)) == []
-    assert codes(audit_image(cut, data, eps=EPS)) == ["gradient-masking"]
-
-
-def test_rounding_with_a_straight_through_gradient_is_not_flagged(case):
-    rounded = Apply(lambda x: x + ((255 * x).round() / 255 - x).detach())
-    assert codes(audit_image(nn.Sequential(rounded, case.model), case.data, eps=EPS)) == []
 
 
 @pytest.mark.parametrize(

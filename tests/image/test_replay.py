@@ -1,8 +1,11 @@
+import shutil
+from pathlib import Path
+
 import pytest
 from safetensors.numpy import load_file, save_file
 from torch import nn
 
-from sapper import InputError, audit_image, verify
+from sapper import InputError, audit_image, verify, write_report
 from tests.linear import Apply
 
 
@@ -40,3 +43,11 @@ def test_missing_samples_are_noticed(case, run):
     (run / "samples.jsonl").unlink()
     with pytest.raises(InputError, match="reports 60 samples"):
         verify(run, case.model)
+
+
+def test_a_stored_run_of_format_1_opens_verifies_and_resumes(case, tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1-image", tmp_path / "run")
+    broken = [index for index in case.closer_than(0.02) if index < 8]
+    stored = write_report(run)
+    assert stored.broken == verify(run, case.model).confirmed == broken
+    assert audit_image(case.model, case.data, eps=0.02, limit=8, out=run) == stored

@@ -15,7 +15,7 @@ from sapper.report.result import Report
 from sapper.run.errors import require_positive
 from sapper.run.folder import RunFolder
 from sapper.run.gates import gates_from
-from sapper.run.modules import borrowed
+from sapper.run.modules import borrowed, placement
 from sapper.run.narrowing import Narrowed, subfolder
 
 
@@ -73,7 +73,9 @@ def audit_image(
     loaded = load_image_model(
         model, weights=weights, size=size, mean=mean, std=std, device=device, dtype=dtype
     )
-    surrogates = [load_image_model(one, device=device) for one in stand_ins]
+    surrogates = [
+        load_image_model(one, device=str(placement(loaded.module)[0])) for one in stand_ins
+    ]
     images = open_images(data, loaded, limit=request.wanted.data_limit, seed=request.seed)
     with ExitStack() as loans:
         for one in (loaded, *surrogates):

@@ -138,12 +138,14 @@ class ImageAudit:
             return saved
         pilot = Pilot()
         follows = self._method.attack.needs == "gradients" and not self._model.labels_only
-        # Images that fail here fail again in their own unit, which records why.
-        with suppress(Exception), seeded_globals(self._seed, "pilot"):
+        with seeded_globals(self._seed, "pilot"):
             if follows and isinstance(region, Ball) and (batch := self._first_right()):
                 verifier = Verifier(self._model, region, self._seed)
-                trial = Trial(verifier, batch, self._model.logits(batch.images), Keeper)
-                pilot = fly(trial, escalates=self._method.escalates)
+                try:
+                    trial = Trial(verifier, batch, self._model.logits(batch.images), Keeper)
+                    pilot = fly(trial, escalates=self._method.escalates)
+                except Exception as error:
+                    pilot.error = describe(error)
         folder.write_json(name, pilot)
         return pilot
 
@@ -151,7 +153,7 @@ class ImageAudit:
         found, stop, wanted = None, 0, PILOT_IMAGES
         while wanted and stop < len(self._selection):
             start, stop = stop, min(stop + wanted, len(self._selection))
-            with suppress(Exception):
+            with suppress(Exception):  # they fail again in their own unit, which records why
                 batch, _, right = self._classify(start, stop)
                 found = found.joined(batch[right]) if found else batch[right]
                 wanted = PILOT_IMAGES - len(found)

@@ -31,7 +31,7 @@ def image_findings(
     flags = Counter(flag for sample in held for flag in sample.flags or ())
     return [
         *_on_gradients(model, method, pilot, len(held), flags[NO_GRADIENT]),
-        *_on_square(method, samples, len(held)),
+        *(() if flags[NO_GRADIENT] else _on_square(method, samples, len(held))),
         *_on_the_model(model, method, pilot, bool(held)),
         *_on_the_attack(model, method, flags),
         *_on_the_data(model, samples),
@@ -48,6 +48,9 @@ def _on_gradients(
         )
         yield Finding(code="labels-only", message=message, inconclusive=bool(held))
         return
+    if pilot.error:
+        message = f"The checks on the model's gradients could not be made: {pilot.error}."
+        yield Finding(code="unchecked-gradients", message=message, inconclusive=bool(held))
     seen, done = pilot.symptom, _treatment(pilot)
     if blind:
         seen = f"The gradient was zero or missing on {blind} of the {held} images that held."
@@ -56,8 +59,9 @@ def _on_gradients(
             "model without the step that stops the gradient."
         )
     if seen and method.escalates and done:
-        message = " ".join([seen, done, *([_UPPER_BOUND] if blind else [])])
-        yield Finding(code="gradient-masking", message=message, inconclusive=bool(blind))
+        unresolved = bool(blind or (held and pilot.unresolved))
+        message = " ".join([seen, done, *([_UPPER_BOUND] if unresolved else [])])
+        yield Finding(code="gradient-masking", message=message, inconclusive=unresolved)
     elif seen and held:
         message = f"{seen} {_UPPER_BOUND} {_USE_DEFAULT}"
         yield Finding(code="gradient-masking", message=message, inconclusive=True)
@@ -142,8 +146,8 @@ def _on_the_attack(model: Classifier, method: Method, flags: Counter[str]) -> It
         yield Finding(code=NO_START, message=message, inconclusive=True)
     if flags[NO_TRANSFER]:
         message = (
-            f"{flags[NO_TRANSFER]} of the images that held fooled the surrogates but not the model. "
-            "Closer surrogates may do better."
+            f"{flags[NO_TRANSFER]} of the images that held fooled the surrogates but not the "
+            "model. Closer surrogates may do better."
         )
         if flags[SURROGATE_WRONG]:
             message += (
@@ -156,14 +160,10 @@ def _on_the_attack(model: Classifier, method: Method, flags: Counter[str]) -> It
 def _on_the_data(model: Classifier, samples: Sequence[Sample]) -> Iterator[Finding]:
     judged = [sample.clean for sample in samples if sample.clean is not None]
     clean = wilson(sum(judged), len(judged))
-    if (
-        clean
-        and clean.low <= 1.2 / model.classes
-        and clean.rate <= 0.02 + 1.2 / model.classes
-        and clean.high < 0.75
-    ):
+    # A few lucky hits are still chance, however many classes there are.
+    if clean and clean.rate <= 0.02 + 1.2 / model.classes and clean.high < 0.75:
         message = (
-            f"Clean accuracy is {clean.rate:.1%}, no better than guessing among {model.classes} "
+            f"Clean accuracy is {clean.rate:.1%}, little better than guessing among {model.classes} "
             "classes. Check the order of the labels, and the preprocessing (--mean, --std)."
         )
         yield Finding(code="chance-accuracy", message=message)

@@ -70,8 +70,7 @@ class Ensemble(nn.Module):
         self.nets = nn.ModuleList(member.module for member in members)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = [member.traced_logits(images.to(member.device)) for member in self._members]
-        return torch.stack([one.to(images.device) for one in logits]).mean(0)
+        return torch.stack([member.traced_logits(images) for member in self._members]).mean(0)
 
 
 def fit_surrogates(surrogates: Sequence[ImageModel], model: Classifier) -> Classifier | None:

@@ -1,6 +1,7 @@
 """The attack or preset that was asked for, checked against the other options."""
 
 import inspect
+import operator
 from dataclasses import dataclass
 
 from sapper.image.attacks.bisection import tighten
@@ -9,7 +10,7 @@ from sapper.image.classifier import Classifier
 from sapper.image.library import Library
 from sapper.image.norms import NORMS, Area, Region
 from sapper.image.trial import Trial
-from sapper.run.errors import InputError, choose, require_positive
+from sapper.run.errors import InputError, as_input_error, choose, require_positive
 
 DEFAULT = "fast"
 
@@ -28,6 +29,9 @@ class Method:
         if overrides.get("confidence") == 0:
             del overrides["confidence"]
         require_positive(**overrides)
+        for name in overrides.keys() - {"confidence"}:
+            with as_input_error(f"--{name} is {overrides[name]}", "Pass a whole number."):
+                overrides[name] = operator.index(overrides[name])  # type: ignore[arg-type]
         if attack is not None:
             method = cls(attack, choose("--attack", attack, ATTACKS), overrides)
         else:

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -27,6 +28,13 @@ class Pilot(Signs):
     remedy: Remedy = Remedy()
     treated: Signs | None = None  # the signs under the remedy
     queries: bool = False  # whether all that survive gradients then face Square
+    error: str | None = None
+
+    @property
+    def unresolved(self) -> bool:
+        """Whether the gradient is wrong, not merely rough, and no way round that was found."""
+        detoured = self.remedy.straight_through or self.remedy.bridge
+        return not detoured and (self.treated or self).falsehood is not None
 
     def apply(self, trial: Trial) -> None:
         trial.roughness = (self.treated or self).roughness
@@ -66,12 +74,9 @@ def _draws_needed(trial: Trial) -> int:
 def _best_remedy(trial: Trial) -> Remedy:
     """Whichever gains the most in a short search on the true model."""
     plain = trial.remedy
-    detours = [{"bridge": None}]
-    detours += [{"bridge": bridge} for bridge in find_bridges(trial.model)]  # type: ignore[dict-item]
     candidates = [
-        plain.model_copy(update={**detour, "straight_through": through})
-        for through in (False, True)
-        for detour in detours
+        plain.model_copy(update={"bridge": bridge, "straight_through": through})
+        for through, bridge in product((False, True), (None, *find_bridges(trial.model)))
     ]
     best = _audition(trial, candidates)
     return _audition(trial, [best, *(best.model_copy(update=more) for more in _SMOOTHINGS)])

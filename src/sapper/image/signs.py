@@ -56,13 +56,18 @@ class Signs(BaseModel):
     @property
     def symptom(self) -> str | None:
         """The plainest sign of masking, in words."""
-        if self.blind > _MAX_BLIND:
-            return f"The gradient was zero or missing on {self.blind:.0%} of the pilot's images."
-        if self.cosines and median(self.cosines) < MIN_COSINE:
+        if self.blind <= _MAX_BLIND and self.cosines and median(self.cosines) < MIN_COSINE:
             return (
                 "The model's gradients mislead: one step turns them almost completely (median "
                 f"cosine {median(self.cosines):.2f}, where {MIN_COSINE} or more is normal)."
             )
+        return self.falsehood
+
+    @property
+    def falsehood(self) -> str | None:
+        """A sign that the gradient is not the model's true one, or leads nowhere."""
+        if self.blind > _MAX_BLIND:
+            return f"The gradient was zero or missing on {self.blind:.0%} of the pilot's images."
         if self.gradient_error > MAX_GRADIENT_ERROR:
             return f"The gradient misses {self.gradient_error:.0%} of how the scores really change."
         if self.query_wins > _MAX_QUERY_WINS:

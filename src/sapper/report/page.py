@@ -12,10 +12,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from numpy.typing import NDArray
 from PIL import Image
 
+from sapper.report.plots import curve_plot
 from sapper.report.result import Report
 from sapper.report.text import facts, verdict, visible
 from sapper.run.folder import RunFolder
-from sapper.run.records import Sample
+from sapper.run.records import FAILS_IN_8_BITS, Sample
 
 SHOWN_FAILURES = 30
 _THUMBNAIL = (192, 192)
@@ -49,6 +50,8 @@ def write_page(report: Report) -> None:
         failures=list(islice(broken.values(), SHOWN_FAILURES)),
         errors=[sample for sample in samples if sample.outcome == "error"][:SHOWN_FAILURES],
         cards=list(islice(_cards(report, broken), SHOWN_FAILURES)),
+        curve=curve_plot(report.curve, manifest.settings["eps"]) if report.curve else None,
+        fails_in_8_bits=FAILS_IN_8_BITS,
         class_names=dict(enumerate(manifest.class_names or ())),
     )
     folder.write(report.page.name, page.encode())

@@ -1,6 +1,11 @@
 """Results in words, for the terminal and the page alike."""
 
+import math
+from statistics import median
+
 from sapper.report.result import Report
+from sapper.run.curves import radius_text
+from sapper.run.folder import RunFolder
 from sapper.run.replay import Verification
 
 _LISTED_FAILURES = 10
@@ -24,14 +29,33 @@ def facts(report: Report) -> dict[str, str]:
     rows |= {name: str(rate or "not measured") for name, rate in rates.items()}
     if report.attacks:
         rows["Broken by"] = ", ".join(f"{name} ({count})" for name, count in report.attacks.items())
-    cost = report.cost
-    rows["Cost"] = f"{cost.forward:,} forward and {cost.backward:,} backward passes"
-    rows["Cost"] += f" in {cost.seconds:,.1f} s"
+    if report.fails_in_8_bits:
+        lasting = report.outcomes.broken - report.fails_in_8_bits
+        rows["In 8 bits"] = f"{lasting} of {report.outcomes.broken} failures survive rounding"
+    rows |= _curve_facts(report)
+    if (cost := report.cost).forward:
+        rows["Cost"] = f"{cost.forward:,} forward and {cost.backward:,} backward passes"
+        rows["Cost"] += f" in {cost.seconds:,.1f} s"
     if report.gates:
         rows["Gates"] = ", ".join(
             f"{gate.option}{'' if gate.threshold is None else f' {gate.threshold:g}'} {gate.status}"
             for gate in report.gates
         )
+    return rows
+
+
+def _curve_facts(report: Report) -> dict[str, str]:
+    if not report.curve:
+        return {}
+    rows, radii = {}, RunFolder(report.folder).manifest().settings.get("radii") or ()
+    for point in report.curve:
+        if point.eps in radii:
+            rows[f"At {radius_text(point.eps)}"] = str(point.robust)
+    if len(report.curve) > len(radii):  # the attack sought each image's least distance
+        right = (sample for sample in report.records() if sample.outcome in ("held", "broken"))
+        distances = [math.inf if s.distance is None else s.distance for s in right]
+        if distances and math.isfinite(middle := median(distances)):
+            rows["Median distance"] = f"{middle:.4g}"
     return rows
 
 

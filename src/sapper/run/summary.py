@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from sapper.run.curves import CurvePoint
 from sapper.run.gates import Gate, GateResult
 from sapper.run.rates import Rate, wilson
-from sapper.run.records import FORMAT, Cost, Finding, Kind, Manifest, Sample
+from sapper.run.records import FAILS_IN_8_BITS, FORMAT, Cost, Finding, Kind, Manifest, Sample
 
 USELESS = "useless-model"
 
@@ -36,6 +36,7 @@ class Summary(BaseModel):
     findings: list[Finding]
     gates: list[GateResult]
     curve: list[CurvePoint] = []
+    fails_in_8_bits: int = 0  # broken images whose evidence stops working once rounded
 
     @property
     def exit_code(self) -> int:
@@ -95,6 +96,7 @@ def summarise(
         cost=cost,
         findings=findings,
         gates=results,
+        fails_in_8_bits=sum(FAILS_IN_8_BITS in (sample.flags or ()) for sample in samples),
     )
 
 

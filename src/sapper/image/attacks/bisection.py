@@ -8,16 +8,14 @@ from sapper.image.norms import Region
 from sapper.image.norms.base import per_image
 from sapper.image.trial import Runs, Trial
 
-_TIGHTENING_STEPS = 10
+_TIGHTENING_STEPS = 12
 
 
-def bisect(
-    trial: Trial, runs: Runs, points: Tensor, region: Region, steps: int, least: float = 0.0
-) -> Tensor:
-    """Shrinks each point's change, to no less than the share `least`, while it meets the goal."""
+def bisect(trial: Trial, runs: Runs, points: Tensor, region: Region, steps: int) -> Tensor:
+    """Shrinks each point's change while it meets the goal."""
     originals = trial.images[runs.rows]
     high = per_image(region.length(points - originals))
-    low, best = least * high, points
+    low, best = torch.zeros_like(high), points
     for _ in range(steps):
         middle = (low + high) / 2
         tried = region.shrink(points, originals, middle)
@@ -33,4 +31,4 @@ def tighten(trial: Trial) -> None:
     runs = trial.open_runs()[trial.keeper.distances.isfinite()]
     if len(runs):
         points = trial.keeper.points[runs.rows]
-        bisect(trial, runs, points, trial.region, _TIGHTENING_STEPS, least=0.5)
+        bisect(trial, runs, points, trial.region, _TIGHTENING_STEPS)

@@ -50,7 +50,8 @@ class _Descent(Rows):
     angles: Tensor  # w, where a pixel is (tanh w + 1) / 2
     mean: Tensor
     variance: Tensor
-    checked_loss: Tensor
+    least_loss: Tensor  # since the last check
+    checked_loss: Tensor  # the least before it
 
 
 # A problem and its changes, to the distance term and that term's gradient.
@@ -61,10 +62,13 @@ Ending = Callable[[_Descent, int, Tensor, Tensor], Tensor]
 
 def _least_l2(trial: Trial, steps: int) -> None:
     def stalled(descent: _Descent, step: int, losses: Tensor, met: Tensor) -> Tensor:
-        if step % max(steps // 10, 1):
+        # A window's least loss, since one image's loss jumps about as it crosses the boundary.
+        descent.least_loss = descent.least_loss.minimum(losses)
+        if (step + 1) % max(steps // 10, 1):
             return torch.zeros_like(met)
-        before, descent.checked_loss = descent.checked_loss, losses
-        return ~(losses < 0.9999 * before)
+        before, descent.checked_loss = descent.checked_loss, descent.least_loss
+        descent.least_loss = torch.full_like(losses, torch.inf)
+        return ~(descent.checked_loss < 0.9999 * before)
 
     weights = Weights(torch.full_like(trial.logit_scale, 1e-3))
     for _ in range(_ROUNDS):
@@ -129,6 +133,7 @@ def _solve(
         (0.999999 * (2 * problem.points - 1)).atanh(),
         mean=torch.zeros_like(problem.points),
         variance=torch.zeros_like(problem.points),
+        least_loss=torch.full_like(problem.weights, torch.inf),
         checked_loss=torch.full_like(problem.weights, torch.inf),
     )
     for step in range(steps):

@@ -1,7 +1,5 @@
 """The default preset: gradients where they help, and queries where they don't."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -10,20 +8,17 @@ from sapper.image.attacks.fast import climb_in_stages
 from sapper.image.attacks.hop_skip_jump import hop_skip_jump
 from sapper.image.library import Library
 from sapper.image.losses import margin
-from sapper.image.trial import Trial
+from sapper.image.trial import Runs, Trial
 
 SQUARE = "square"
 
-
-@dataclass(frozen=True)
-class Tier:
-    """Square goes on to this many queries where its gap is under `reach` times its gain."""
-
-    queries: int
-    reach: float
-
-
-TIERS = (Tier(100, torch.inf), Tier(400, 4), Tier(1500, 1), Tier(5000, 0.3), Tier(10000, 0.1))
+# A search goes on to each count of queries while its gap is under that many of its gains.
+Tiers = dict[int, float]
+_AFRESH: Tiers = {100: torch.inf, 400: 3, 1000: 1.2, 2000: 0.4, 5000: 0.12, 10_000: 0.04}
+_ONWARDS: Tiers = {1000: 0.35, 3000: 0.1, 8000: 0.03}
+_SMALL_WINDOWS = 2001  # the query from which Square's windows suit a point that is already good
+_UNAIDED = 4  # the factor on every reach where no gradient has searched before
+_RESTART_REACHES = (0.04, 0.015)
 
 
 def fast(trial: Trial, *, library: Library) -> None:
@@ -31,19 +26,39 @@ def fast(trial: Trial, *, library: Library) -> None:
         trial.keeper.attack = "hop-skip-jump"
         hop_skip_jump(trial, library=library)
         return
-    climb_in_stages(trial)
-    trial.keeper.attack = SQUARE
-    _square_in_tiers(trial, trial.open & (~trial.had_gradient | trial.misleading))
-
-
-def _square_in_tiers(trial: Trial, chosen: Tensor) -> None:
-    if not chosen.any() or not trial.ball.eps:
+    pairs, points, margins = climb_in_stages(trial)
+    doubted = trial.open & (~trial.had_gradient | trial.misleading)
+    if not (doubted.any() and trial.ball.eps):
         return
-    runs = trial.open_runs()[chosen[trial.open]]
-    search, spent = square.begin(trial, runs, SQUARE), 0
-    for tier in TIERS:
-        gains = search.margins - trial.clean_value(search.runs, margin)
-        if spent:
-            search = search[-search.margins < tier.reach * gains]
-        search = square.advance(trial, search, range(spent, tier.queries), SQUARE)
-        spent = tier.queries
+    trial.keeper.attack = SQUARE
+    best = torch.full_like(trial.logit_scale, -torch.inf).scatter_reduce(
+        0, pairs.rows, margins, "amax"
+    )
+    starts, leading = trial.images.clone(), margins == best[pairs.rows]
+    starts[pairs.rows[leading]] = points[leading]
+    runs = trial.open_runs()[doubted[trial.open]]
+    onwards = square.Search(runs, trial.images[doubted], starts[doubted], best[doubted])
+    _query_in_tiers(trial, onwards, _ONWARDS, "onwards", best, first=_SMALL_WINDOWS)
+    for number, reach in enumerate((torch.inf, *_RESTART_REACHES)):
+        chosen = runs[trial.is_open(runs) & _in_doubt(trial, runs, best[runs.rows], reach)]
+        if len(chosen):
+            stream = f"afresh {number}"
+            _query_in_tiers(trial, square.begin(trial, chosen, stream), _AFRESH, stream, best)
+
+
+def _query_in_tiers(
+    trial: Trial, search: square.Search, tiers: Tiers, stream: str, best: Tensor, first: int = 0
+) -> None:
+    """Raises `best`, each row's best margin, as it goes."""
+    spent = 0
+    for queries, reach in tiers.items():
+        search = search[_in_doubt(trial, search.runs, search.margins, reach)]
+        search = square.advance(trial, search, range(first + spent, first + queries), stream)
+        best.scatter_reduce_(0, search.runs.rows, search.margins, "amax")
+        spent = queries
+
+
+def _in_doubt(trial: Trial, runs: Runs, margins: Tensor, reach: float) -> Tensor:
+    gains = margins - trial.clean_value(runs, margin)
+    gains = torch.where(trial.had_gradient[runs.rows], gains, _UNAIDED * gains)
+    return (-margins < reach * gains) | (reach == torch.inf)

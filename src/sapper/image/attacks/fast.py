@@ -56,6 +56,7 @@ STAGES = (
     Stage(60, Reach(0, 0.2), restart=True),
 )
 # In L1 a few pixels change a lot, so local maxima abound, and many short APGD runs do best.
+_LINEAR = 0.01  # the roughness under which a single step is as good as a search
 _POLISH_REACH, _POLISH_STEPS = 0.04, 12
 _BRIEF = Schedule(widenings=(5, 2.5), window=4)
 SPARSE_TARGET_REACH = Reach(4, 20)
@@ -99,10 +100,10 @@ def climb(trial: Trial, runs: Runs, starts: Tensor, steps: int) -> tuple[Tensor,
     return ascend(trial, runs, starts, objective, sizes, momentum=ball.momentum, glides=True)
 
 
-def first_move(trial: Trial, runs: Runs) -> tuple[Tensor, Tensor]:
-    """One full step. In L1 that says little of how far a search can get, and two glides say more."""
+def _first_move(trial: Trial, runs: Runs) -> tuple[Tensor, Tensor]:
+    """One full step. In L1, two glides get further, unless the model is all but linear."""
     starts = trial.images[runs.rows]
-    if isinstance(trial.ball, L1):
+    if isinstance(trial.ball, L1) and trial.roughness > _LINEAR:
         return climb(trial, runs, starts, 2)
     return ascend(trial, runs, starts, pair_margin(trial), [FULL_STEP])
 
@@ -150,7 +151,7 @@ def _first_moves(trial: Trial, target_reach: Reach) -> tuple[Runs, Tensor, Tenso
         if not chosen.any():
             break
         runs = runs[chosen]
-        points, margins = first_move(trial, runs)
+        points, margins = _first_move(trial, runs)
         best_gains[chosen] = best_gains[chosen].fmax(margins + gaps[chosen])
         tried.append((runs.rows, runs.targets, points, margins))
     rows, targets, points, margins = (torch.cat(column) for column in zip(*tried, strict=True))

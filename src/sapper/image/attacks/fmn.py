@@ -1,22 +1,24 @@
 """Fast minimum-norm attack: steps in a ball that shrinks on success (Pintor et al., 2021)."""
 
+import math
+
 import torch
+from torch import Tensor
 
 from sapper.image.attacks.ascent import cosine
-from sapper.image.norms import Ball, unit_length
+from sapper.image.norms import L2, Ball, Linf, Region, unit_length
 from sapper.image.norms.base import TINY, per_image, unblocked
 from sapper.image.trial import Trial
 
-# The first step's L2 length. The steps that follow fall to a hundredth of it.
-_STRIDES = {"Linf": 10.0, "L2": 1.0, "L1": 1.0, "L0": 5.0}
+_SPARSE_STRIDES = {"L1": 3.0, "L0": 10.0}
 
 
 def fmn(trial: Trial, *, steps: int = 100) -> None:
     region, runs, originals = trial.region, trial.open_runs(), trial.images
-    points, stride = originals, _STRIDES[region.name]
+    points = originals
     radii = torch.zeros_like(trial.logit_scale)
     closest = torch.full_like(radii, torch.inf)
-    schedule = zip(cosine(steps, stride, stride / 100), cosine(steps, 0.05, 0.001), strict=True)
+    schedule = zip(cosine(steps, 1, 0.01), cosine(steps, 0.05, 0.001), strict=True)
     for size, rate in schedule:
         surplus, gradient = trial.surplus_and_gradient(runs, points)
         gradient = unblocked(gradient, points)
@@ -31,5 +33,16 @@ def fmn(trial: Trial, *, steps: int = 100) -> None:
             wider = radii + change
         radii = torch.where(met, (radii - change).minimum(closest), wider)
         radii = radii.nan_to_num(0).clamp(0, originals[0].numel())
-        points = region.shrink(points + size * unit_length(gradient), originals, per_image(radii))
+        strides = size * _strides(region, radii, originals[0].numel())
+        points = points.addcmul(per_image(strides), unit_length(gradient))
+        points = region.shrink(points, originals, per_image(radii))
     trial.surplus(runs, points)
+
+
+def _strides(region: Region, radii: Tensor, pixels: int) -> Tensor:
+    """A first step's L2 length. The paper tunes it for each model, and this follows the radius."""
+    if isinstance(region, Linf):
+        return 5 * math.sqrt(pixels) * radii
+    if isinstance(region, L2):
+        return (1.5 * radii).clamp_min(1)
+    return torch.full_like(radii, _SPARSE_STRIDES[region.name])
