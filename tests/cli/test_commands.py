@@ -74,7 +74,7 @@ def test_exit_codes(run, options, code, verdict):
         (f"{IMAGE} --data nets.py", "nets.py can't be read"),
         (f"{IMAGE} --model gone.py:build", "gone.py, which does not exist"),
         (f"{IMAGE} --model nets.py:biuld", "no function 'biuld'. Name one that it defines: build"),
-        (f"{IMAGE} --model nets.py", "FILE.py:name"),
+        (f"{IMAGE} --model nets.py", "FILE.py:factory"),
         (f"{IMAGE} --model nets.py:broken", "no weights"),
         (f"{IMAGE} --model timm:no_such_net", "timm:no_such_net"),
         (f"{IMAGE} --norm l3", "'l3' is unknown. Choose from: linf, l2, l1, l0"),

@@ -163,7 +163,7 @@ def _on_the_data(model: Classifier, samples: Sequence[Sample]) -> Iterator[Findi
     # A few lucky hits are still chance, however many classes there are.
     if clean and clean.rate <= 0.02 + 1.2 / model.classes and clean.high < 0.75:
         message = (
-            f"Clean accuracy is {clean.rate:.1%}, little better than guessing among {model.classes} "
-            "classes. Check the order of the labels, and the preprocessing (--mean, --std)."
+            f"Clean accuracy is {clean.rate:.1%}, little better than guessing among "
+            f"{model.classes} classes. Check the order of the labels, and the preprocessing (--mean, --std)."
         )
         yield Finding(code="chance-accuracy", message=message)
