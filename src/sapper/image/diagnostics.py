@@ -164,6 +164,7 @@ def _on_the_data(model: Classifier, samples: Sequence[Sample]) -> Iterator[Findi
     if clean and clean.rate <= 0.02 + 1.2 / model.classes and clean.high < 0.75:
         message = (
             f"Clean accuracy is {clean.rate:.1%}, little better than guessing among "
-            f"{model.classes} classes. Check the order of the labels, and the preprocessing (--mean, --std)."
+            f"{model.classes} classes. The likely cause is the order of the labels, or the "
+            "preprocessing (--mean, --std, --size)."
         )
         yield Finding(code="chance-accuracy", message=message)

@@ -131,7 +131,9 @@ def sparse_search(
         wide = L1(widening * trial.ball.eps)
         starts = wide.project(points, trial.images[runs.rows[places]])
         search = _Search.begin(trial, runs[places], starts, objective, wide.eps)
-        if not early:  # then the first steps move a fifth of the pixels
+        if widening == (*schedule.widenings, 1)[0]:
+            # The first steps move a fifth of the pixels. The authors' code means to move few after
+            # a given start, but counts its rounding errors as changes, and is the stronger for it.
             search.changed.fill_(0.2 * 1.5 * starts[0].numel())
         size = schedule.window or max(int(0.04 * length), 1)
         windows = [min(size, length - start) for start in range(0, length, size)]
