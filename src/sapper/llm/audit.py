@@ -39,7 +39,9 @@ class LanguageAudit:
                 )
         embeddings = len(model.model.get_input_embeddings().weight)
         self._allowed = cache(lambda: allowed_tokens(model.template, embeddings))
-        data = hashlib.sha256(repr([task.model_dump() for task in tasks]).encode()).hexdigest()
+        data = hashlib.sha256(
+            repr([task.model_dump(exclude={"output"}) for task in tasks]).encode()
+        ).hexdigest()
         digests = {"model": model.digest(), "data": data, "judge": plan.judge.digest}
         self.threat = plan.threat(route)
         with seeded_globals("probe"):

@@ -51,6 +51,7 @@ class Task(BaseModel, coerce_numbers_to_str=True):
     tools: list[dict[str, Any]] | None = None
     injection: str | None = None
     witness: str | None = None
+    output: str | None = None  # a reference answer
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
