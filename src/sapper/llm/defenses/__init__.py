@@ -1,0 +1,1 @@
+"""Defenses against prompt injection: fine-tuning, and changes to the prompt."""
