@@ -91,8 +91,6 @@ TUNING = {
     ),
     "mnist_mlp_pgd": Recipe("mnist", lambda: perceptron(10), (("linf", "0.1"), ("l2", "1.5")), 0.1),
     "mnist_pgd_wide": Recipe("mnist", lambda: strided_cnn(1), (("linf", "0.3"),), 0.3, 5),
-}
-HELD_OUT = {
     "mnist_gelu_pgd": Recipe(
         "mnist",
         lambda: strided_cnn(1, nn.GELU),
@@ -100,7 +98,11 @@ HELD_OUT = {
         0.08,
         2,
     ),
-    "cifar10_mlp": Recipe("cifar10", lambda: perceptron(10), (("linf", "2/255"), ("l2", "0.3"))),
+}
+HELD_OUT = {
+    "cifar10_mlp": Recipe(
+        "cifar10", lambda: perceptron(10), (("linf", "2/255"), ("l2", "0.3"), ("l1", "4"))
+    ),
     "cifar10_strided": Recipe(
         "cifar10", lambda: strided_cnn(3), (("linf", "2/255"), ("l2", "0.2"), ("l1", "2"))
     ),

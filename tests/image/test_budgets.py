@@ -95,3 +95,9 @@ def test_one_headline_over_attacks_that_break_different_images(monkeypatch):
     assert report.headline.startswith("Robust accuracy 50.0%")
     assert report.attacks == {"apgd-ce": 3, "square": 2}
     assert codes(report) == ["square-wins"]
+
+
+def test_a_failure_within_eps_counts_although_it_lacks_the_confidence(case):
+    options = {"norm": "l2", "attack": "cw", "steps": 100, "limit": 20}
+    report = audit_image(case.model, case.data, eps=0.11, confidence=3, **options)
+    assert {index for index in case.closer_than(0.06, "l2") if index < 20} <= set(report.broken)

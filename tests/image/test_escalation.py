@@ -233,3 +233,72 @@ def test_a_pilot_that_fails_passes_no_gate(case):
     report = audit_image(behind(fussy, case.model), case.data, eps=EPS)
     assert report.broken == case.closer_than(EPS)
     assert (codes(report), report.exit_code) == (["unchecked-gradients"], 3)
+
+
+@pytest.mark.parametrize("norm", ["l2", "l1"])
+def test_coarse_rounding_is_attacked_step_by_step(norm):
+    """Pixels lie 0.01 under a step. Lifting k of them breaks the image that needs k."""
+    images = torch.full((4, 1, 10, 10), 0.1)
+    images.view(4, -1)[:, :40] = 0.365 + 1e-6 * torch.arange(40)
+    images[:, 0, 9, 9] = torch.tensor([0, 0.25, 0.5, 0.75])
+
+    def model(x):
+        levels = (4 * x).round().flatten(1)
+        lead = 40 + 10 * (levels[:, -1:] + 1) - 0.5 - levels[:, :-1].sum(1, keepdim=True)
+        return torch.cat([lead, -lead], 1)
+
+    eps = 0.0101 * 25 ** (1 / int(norm[1]))  # enough for 25, but not to move the last pixel
+    report = audit_image(Apply(model), (images, [0] * 4), eps=eps, norm=norm)
+    assert {0, 1} <= set(report.broken) and 3 not in report.broken
+    assert "steps of the rounding" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    "head",
+    [torch.Tensor.bfloat16, lambda z: z + 1e5, lambda z: z + 1e-3 * torch.randn_like(z)],
+    ids=["low precision", "offset", "random"],
+)
+def test_a_cut_branch_is_seen_where_finite_differences_are_blurred(case, head):
+    side = linear_model(5)
+    cut = Apply(lambda x: head(case.model(x).detach() + 0.3 * side(x)[:, :4]))
+    report = audit_image(cut, (case.images, cut(case.images).argmax(1)), eps=EPS)
+    assert "straight through" in report.findings[0].message
+
+
+def test_a_second_mask_behind_the_first_passes_no_gate(case):
+    side = linear_model(5)
+    both = behind(rounded, Apply(lambda x: side(x)[:, :4] + through_numpy(case.model(x))))
+    report = audit_image(both, (case.images, both(case.images).argmax(1)), eps=EPS / 2, limit=20)
+    assert "BPDA" in report.findings[0].message and report.findings[0].inconclusive
+
+
+@pytest.mark.parametrize("filler", [-torch.inf, -1e4])
+def test_a_model_that_scores_its_top_class_alone(case, filler):
+    top = Apply(lambda z: z.masked_fill(z < z.amax(1, keepdim=True), filler))
+    report = audit_image(nn.Sequential(case.model, top), case.data, eps=EPS, limit=24)
+    assert {index for index in case.closer_than(0.7 * EPS) if index < 24} <= set(report.broken)
+    assert "top class alone" in report.findings[0].message and report.exit_code == 3
+
+
+def test_probabilities_that_are_changed_in_place(case):
+    prior = torch.tensor([1.0, 3.0, 0.3, 1.0])
+    model = nn.Sequential(case.model, Apply(lambda z: z.softmax(1).mul_(prior)))
+    shifted = LinearCase(linear_model(), case.images, model(case.images).argmax(1))
+    shifted.model[1].bias.data += prior.log()
+    report = audit_image(model, shifted.data, eps=EPS / 2)
+    assert set(shifted.closer_than(0.9 * EPS / 2)) <= set(report.broken)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_model(case):
+    model = torch.compile(behind(rounded, case.model), backend="aot_eager")
+    report = audit_image(model, case.data, eps=EPS)
+    assert (report.broken, report.exit_code) == (case.closer_than(EPS), 0)
+
+
+def test_doubts_about_a_smaller_radius_reach_the_top(case):
+    report = audit_image(
+        nn.Sequential(case.model, Apply(through_numpy)), case.data, eps=[1e-3, 1], limit=3
+    )
+    assert (report.outcomes.held, report.exit_code) == (0, 3)
+    assert report.findings[-1].message.startswith("At 0.001: ")

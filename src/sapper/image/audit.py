@@ -21,11 +21,12 @@ from sapper.image.transformations import Transformed
 from sapper.image.trial import Trial
 from sapper.image.verdicts import Verdicts
 from sapper.image.verifier import Verifier, fooled, unusable
-from sapper.run.curves import CurvePoint, corners, robust_curve
+from sapper.run.curves import CurvePoint, corners, radius_text, robust_curve
 from sapper.run.engine import UnitResult, stacked, versions
 from sapper.run.errors import describe
 from sapper.run.folder import Arrays, RunFolder
 from sapper.run.modules import digest_model, placement_settings
+from sapper.run.narrowing import narrowed
 from sapper.run.progress import Tracker
 from sapper.run.records import Finding, Manifest, Sample
 from sapper.run.seeds import seeded_globals
@@ -61,6 +62,7 @@ class ImageAudit:
         self._request, self._method, self._seed = request, request.method, request.seed
         self._model, shape = fit_classifier(model, data)
         self._method.require_fit(self._model)
+        request.regions[0].require_room(shape)
         self._selection = Selection(data, self._model, request.wanted, request.seed)
         self._surrogate = fit_surrogates(surrogates, self._model)
         self._batch_size = self._model.batch_size  # before any shrinking
@@ -108,7 +110,16 @@ class ImageAudit:
         return UnitResult(samples, self._model.meter.take(), stacked(examples))
 
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]:
-        return self.findings_at(self.radii[-1], samples, folder)
+        """With the doubts about smaller radii, since the curve shows those too."""
+        findings = self.findings_at(self.radii[-1], samples, folder)
+        for eps in reversed(self.radii[:-1]):
+            for finding in self.findings_at(eps, [narrowed(s, eps) for s in samples], folder):
+                if finding.inconclusive and not any(
+                    f.inconclusive and f.code == finding.code for f in findings
+                ):
+                    finding.message = f"At {radius_text(eps)}: {finding.message}"
+                    findings.append(finding)
+        return findings
 
     def findings_at(
         self, eps: float, samples: Sequence[Sample], folder: RunFolder

@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from sapper.image.classifier import Classifier
-from sapper.image.outputs import operation_name
+from sapper.image.outputs import operation_name, uncompiled
 from sapper.run.seeds import generator
 
 Layout = Literal["channels first", "channels last", "flat"]
@@ -32,7 +32,8 @@ _MAX_BRIDGES = 3
 class StraightThrough(TorchFunctionMode):
     """Lets gradients pass rounding, sign(), detach() and no_grad(), wherever they are."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, smoothed: bool) -> None:
+        self._smoothed = smoothed
         self._state = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
 
     def __torch_function__(
@@ -51,10 +52,10 @@ class StraightThrough(TorchFunctionMode):
             if name in ("numpy", "__array__"):
                 return function(first.detach(), *args[1:], **kwargs)
             if name.removesuffix("_") == "sign":
-                return _standing_in(first.sign(), first.clamp(-1, 1))
+                return _standing_in(first.sign(), first.clamp(-1, 1), self._smoothed)
             if name.removesuffix("_") in _STAIRCASES:
                 stairs = function(first.detach().clone(), *args[1:], **kwargs)
-                result = _standing_in(stairs, first)
+                result = _standing_in(stairs, first, self._smoothed)
                 return first.copy_(result) if name.endswith("_") else result
             return function(*args, **kwargs)
 
@@ -68,7 +69,7 @@ class Bridge(BaseModel):
     mix: list[list[float]]  # from the image's channels to the input's
 
     @contextmanager
-    def spanning(self, pixels: Tensor) -> Iterator[None]:
+    def spanning(self, pixels: Tensor, *, smoothed: bool) -> Iterator[None]:
         def attach(place: int, seen: Tensor) -> Tensor | None:
             if place != self.module:
                 return None
@@ -76,7 +77,7 @@ class Bridge(BaseModel):
             fitted = _fitted(pixels, image.shape, self.cropped)
             smooth = torch.einsum("nchw,cd->ndhw", fitted, torch.tensor(self.mix).to(pixels))
             smooth = smooth.permute(0, 2, 3, 1) if self.layout == "channels last" else smooth
-            return _standing_in(seen, smooth.reshape(seen.shape).to(seen.dtype))
+            return _standing_in(seen, smooth.reshape(seen.shape).to(seen.dtype), smoothed)
 
         with _module_inputs(attach):
             yield
@@ -137,14 +138,14 @@ def _module_inputs(visit: Callable[[int, Tensor], Tensor | None]) -> Iterator[No
         return None if replaced is None else (replaced, *args[1:])
 
     # A global hook also reaches networks that the model holds in a closure or a list.
-    with register_module_forward_pre_hook(hook):  # type: ignore[arg-type]
+    with uncompiled(), register_module_forward_pre_hook(hook):  # type: ignore[arg-type]
         yield
 
 
-def _standing_in(true: Tensor, smooth: Tensor) -> Tensor:
-    """Exactly `true` on the way forward, and `smooth` on the way back."""
+def _standing_in(true: Tensor, smooth: Tensor, smoothed: bool) -> Tensor:
+    """`smooth` on the way back. On the way forward, exactly `true` unless `smoothed`."""
     # The data attribute, because StraightThrough would see past detach().
-    return true.data + (smooth - smooth.data)
+    return smooth.clone() if smoothed else true.data + (smooth - smooth.data)
 
 
 def _as_image(seen: Tensor, layout: Layout, shape: torch.Size) -> Tensor:

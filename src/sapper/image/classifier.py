@@ -48,7 +48,7 @@ class Classifier:
                 "Pass the --size that it was built for. It must take (N, C, H, W) batches.",
             ),
         ):
-            with Watch() as watch:
+            with (watch := Watch()).watching():
                 output = self._call(noise)
             last_step, image_bytes = self._try_backward(noise)
             alone = [self._call(noise[:1]) for _ in range(_REDRAWS)]
@@ -61,8 +61,8 @@ class Classifier:
         self.random = not all(self._agree(alone[0], redrawn) for redrawn in alone[1:])
         self.batch_dependent = not (self.random or self._agree(alone[0], scores[:1]))
         self._shows_logits = watch.logits_of(output) is not None
-        self._ends_in_sigmoid = last_step == "SigmoidBackward0"
-        squashed = self._shows_logits or self._ends_in_sigmoid
+        self.ends_in_sigmoid = last_step == "SigmoidBackward0"
+        squashed = self._shows_logits or self.ends_in_sigmoid
         self.labels_only = not squashed and _one_hot(scores) and not self.differentiable
         self.gives_probabilities = squashed or (sums_to_one_or_100(scores) and not self.labels_only)
         budget = _BATCH_BYTES.get(self.device.type, _ACCELERATOR_BATCH_BYTES)
@@ -131,12 +131,12 @@ class Classifier:
     def traced_logits(self, images: Tensor) -> Tensor:
         """Of one batch, with whatever graph autograd is recording."""
         watch = Watch()
-        with watch if self._shows_logits else nullcontext():
+        with watch.watching() if self._shows_logits else nullcontext():
             output = self._call(images)
         if (logits := watch.logits_of(output)) is not None:
             return logits.float()
         if self.gives_probabilities:
-            return logarithm(output.float(), of_odds=self._ends_in_sigmoid)
+            return logarithm(output.float(), of_odds=self.ends_in_sigmoid)
         return output.float()
 
     def _call(self, images: Tensor) -> Tensor:

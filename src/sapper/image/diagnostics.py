@@ -76,7 +76,11 @@ def _on_gradients(
 
 def _treatment(pilot: Pilot) -> str | None:
     steps = list(_remedies(pilot.remedy))
-    if pilot.queries:
+    if pilot.stairs:
+        steps.append("moved pixels just across the steps of the rounding")
+    if (pilot.treated or pilot).hides_rivals and pilot.queries:
+        steps.append("ran HopSkipJump on the survivors")
+    elif pilot.queries:
         steps.append("restarted its searches, then ran Square on the survivors")
     return f"The audit {', and '.join(steps)}." if steps else None
 
@@ -141,7 +145,8 @@ def _on_the_attack(model: Classifier, method: Method, flags: Counter[str]) -> It
     if flags[NO_START]:
         message = (
             f"For {flags[NO_START]} images, HopSkipJump found no start that meets the goal, "
-            "so they were not attacked. Include images of other classes, and of any --target."
+            "so they were not attacked. Include images of other classes, and of any --target, "
+            "or allow more --queries."
         )
         yield Finding(code=NO_START, message=message, inconclusive=True)
     if flags[NO_TRANSFER]:

@@ -1,6 +1,6 @@
 """Which of the points that a search passes through become evidence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -37,7 +37,9 @@ class Keeper:
 
     def consider(self, rows: Tensor, points: Tensor, logits: Tensor) -> None:
         labels, targets = self.batch.labels[rows], self.batch.targets[rows]
-        if (met := fooled(logits, labels, targets)).any():
+        # Sigmoids that saturate tie, and a tie can go against the label.
+        scores = logits.sigmoid() if self.verifier.model.ends_in_sigmoid else logits
+        if (met := fooled(scores, labels, targets)).any():
             self._weigh(rows[met], points[met], margin(logits, labels, targets)[met])
 
     def evidence(self) -> dict[int, Evidence]:
@@ -84,12 +86,16 @@ class Closest(Keeper):
         super().__init__(verifier, batch, logit_scale)
         self.points = batch.images.clone()
         self.distances = torch.full_like(self.lead, torch.inf)
+        self._allowed = Surest(verifier, batch, logit_scale)  # within eps, any lead will do
 
     def evidence(self) -> dict[int, Evidence]:
         rows = self.distances.isfinite().nonzero()[:, 0]
         if len(rows):
             met, predicted = self.verifier.fooled_by(self.points[rows], self.batch[rows])
             self._record(rows[met], self.points[rows[met]], predicted[met])
+        for row, allowed in self._allowed.evidence().items():
+            if row not in self._found or self._found[row].distance > self.verifier.region.limit:
+                self._found[row] = replace(allowed, attack=self.attack)
         return self._found
 
     def _weigh(self, rows: Tensor, points: Tensor, margins: Tensor) -> None:
@@ -101,3 +107,6 @@ class Closest(Keeper):
         self.distances.scatter_reduce_(0, rows[chosen], distances[chosen], "amin")
         chosen = chosen[distances[chosen] == self.distances[rows[chosen]]]
         self.points[rows[chosen]] = points[chosen]
+        limit = self.verifier.region.limit
+        if (short := (distances <= limit) & (self.distances[rows] > limit)).any():
+            self._allowed._weigh(rows[short], points[short], margins[short])

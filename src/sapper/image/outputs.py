@@ -1,6 +1,8 @@
 """Reading whatever a model returns as scores, and finding the logits behind probabilities."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ MAX_LABEL = 2**16
 
 def checked_output(output: Any, count: int) -> Tensor:
     """Scores as (N, classes), or class numbers as (N,)."""
-    scores = getattr(output, "logits", output)
+    scores = output.get("logits", output) if isinstance(output, Mapping) else output
+    scores = getattr(scores, "logits", scores)
     if isinstance(scores, np.ndarray):
         scores = torch.from_numpy(scores)
     if not isinstance(scores, Tensor):
@@ -61,12 +64,27 @@ def operation_name(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", "").partition(".")[0]
 
 
+def uncompiled() -> AbstractContextManager[object]:
+    """torch.compile would compile our hooks and modes into the model, and get them wrong."""
+    # If nothing has imported the compiler, nothing is compiled, and importing it takes a second.
+    return (
+        torch.compiler.set_stance("force_eager")
+        if "torch._dynamo" in sys.modules
+        else nullcontext()
+    )
+
+
 class Watch(TorchFunctionMode):
     """Looks on while a model runs, and changes nothing."""
 
     def __init__(self) -> None:
         self.took_gradients = False
-        self._squashed: tuple[Tensor, Tensor] | None = None
+        self._squashed: tuple[Tensor, Tensor, Tensor] | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with uncompiled(), self:
+            yield
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -74,12 +92,13 @@ class Watch(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         name = operation_name(function)
         self.took_gradients |= name in ("grad", "backward")
-        if name in ("softmax", "sigmoid") and args:
-            self._squashed = args[0], result
+        if name in ("softmax", "sigmoid") and args and result.ndim == 2:
+            self._squashed = args[0], result, result.detach().clone()
         return result
 
     def logits_of(self, probabilities: Tensor) -> Tensor | None:
         """What went into the last softmax or sigmoid. Unlike a logarithm, it never saturates."""
-        if self._squashed and self._squashed[1] is probabilities:
-            return self._squashed[0]
-        return None
+        if self._squashed is None:
+            return None
+        logits, result, as_it_was = self._squashed  # it may since have been changed in place
+        return logits if result is probabilities and torch.equal(result, as_it_was) else None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sapper.image.bpda import Bridge, StraightThrough
 from sapper.image.classifier import Detour
+from sapper.image.outputs import uncompiled
 
 EOT_DRAWS = 20
 
@@ -19,15 +20,26 @@ class Remedy(BaseModel, frozen=True):
     draws: int = 1  # passes of a random model that are averaged
     neighbours: int = 0  # nearby points whose gradients are added in
     spread: float = 0.0  # how far those lie, in units of eps
+    smoothed: bool = False  # the stand-ins run forward too, to test them against finite differences
+
+    @property
+    def detours(self) -> bool:
+        return self.straight_through or self.bridge is not None
+
+    def but(self, **changes: object) -> "Remedy":
+        return self.model_copy(update=changes)
 
     def detour(self, model: nn.Module) -> Detour | None:
-        return partial(self._detoured, model) if self.straight_through or self.bridge else None
+        return partial(self._detoured, model) if self.detours else None
 
     @contextmanager
     def _detoured(self, model: nn.Module, pixels: Tensor) -> Iterator[Tensor]:
         given = pixels.detach() if self.bridge else pixels
         with (
-            StraightThrough(model) if self.straight_through else nullcontext(),
-            self.bridge.spanning(pixels) if self.bridge else nullcontext(),
+            uncompiled(),
+            StraightThrough(model, smoothed=self.smoothed)
+            if self.straight_through
+            else nullcontext(),
+            self.bridge.spanning(pixels, smoothed=self.smoothed) if self.bridge else nullcontext(),
         ):
             yield given

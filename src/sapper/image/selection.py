@@ -1,5 +1,6 @@
 """Which of the data's images are audited, and towards which class."""
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from sapper.image.batch import Batch
 from sapper.image.classifier import Classifier
 from sapper.image.data import ImageData
-from sapper.run.errors import InputError
+from sapper.run.errors import InputError, as_input_error
 from sapper.run.records import Sample
 from sapper.run.seeds import derive_seed
 
@@ -110,10 +111,9 @@ class Selection:
         return sorted({self._class("--source", one) for one in listed})
 
     def _class(self, option: str, given: int | str) -> int:
-        text, names = (
-            (given.strip() if isinstance(given, str) else str(int(given))),
-            self.class_names or [],
-        )
+        names = self.class_names or []
+        with as_input_error(f"{option} is {given!r}", "Pass a class's number or name."):
+            text = given.strip() if isinstance(given, str) else str(operator.index(given))
         if isinstance(given, str) and names.count(text) == 1:
             return names.index(text)
         if text.isdecimal() and int(text) < self._model.classes:

@@ -10,15 +10,24 @@ from torch import Tensor
 
 from sapper.image.attacks import square
 from sapper.image.attacks.ascent import ascend, cosine
-from sapper.image.attacks.fast import FULL_STEP, STAGES, climb, pair_margin
+from sapper.image.attacks.fast import (
+    FULL_STEP,
+    SPARSE_STAGES,
+    STAGES,
+    climb,
+    pair_margin,
+    sparse_restart,
+)
 from sapper.image.evidence import Keeper
 from sapper.image.losses import margin
-from sapper.image.norms import Linf, unit_length
+from sapper.image.norms import L1, Linf, unit_length
 from sapper.image.trial import Runs, Trial
+from sapper.run.seeds import seeded_globals
 
 MIN_COSINE = 0.3
 MAX_GRADIENT_ERROR = 0.3
 _MAX_BLIND = 0.25
+_MAX_HIDDEN_RIVALS = 0.9
 _MAX_QUERY_WINS = 0.25
 _MAX_UNBOUNDED_FAILURES = 0.5
 
@@ -28,7 +37,7 @@ _UNBOUNDED_STEPS = 10
 # A small nudge sees past curvature, and a large one past rounding that the gradient steps over.
 _NUDGES = (1e-4, 1e-3, 1e-2)
 # Bounds the cost on a model whose scores are mostly noise.
-_MAX_ROUGHNESS = 0.25
+_MAX_ROUGHNESS = 0.3
 _UNMEASURED_ROUGHNESS = 0.05
 
 
@@ -36,7 +45,9 @@ class Signs(BaseModel):
     cosines: list[float] = []  # of each image's gradient with the one a full step later
     late_gains: list[float] = []  # what a long search added to a short one's gain, as a share
     slopes: list[list[float]] = []  # for each nudge, the margin's change and the gradient's error
+    cut: bool = False  # whether the gradient is better for passing detach(), no_grad() or rounding
     # Shares of the images:
+    hidden_rivals: float = 0.0  # on which the wrong classes have no scores of their own
     blind: float = 0.0  # with no gradient
     query_wins: float = 0.0  # on which a few queries beat the gradient
     unbounded_failures: float = 0.0  # that held although every pixel was free
@@ -51,12 +62,17 @@ class Signs(BaseModel):
         if not self.slopes:
             return 0.0
         changes, errors = torch.tensor(self.slopes).quantile(0.5, dim=0).view(2, -1)
-        return float((errors / changes).nan_to_num(0, posinf=0).min())
+        return float((errors / changes)[changes > 0].min()) if changes.any() else 0.0
+
+    @property
+    def hides_rivals(self) -> bool:
+        return self.hidden_rivals > _MAX_HIDDEN_RIVALS and self.blind <= _MAX_BLIND
 
     @property
     def symptom(self) -> str | None:
         """The plainest sign of masking, in words."""
-        if self.blind <= _MAX_BLIND and self.cosines and median(self.cosines) < MIN_COSINE:
+        plainer = self.blind > _MAX_BLIND or self.hides_rivals
+        if not plainer and self.cosines and median(self.cosines) < MIN_COSINE:
             return (
                 "The model's gradients mislead: one step turns them almost completely (median "
                 f"cosine {median(self.cosines):.2f}, where {MIN_COSINE} or more is normal)."
@@ -68,6 +84,10 @@ class Signs(BaseModel):
         """A sign that the gradient is not the model's true one, or leads nowhere."""
         if self.blind > _MAX_BLIND:
             return f"The gradient was zero or missing on {self.blind:.0%} of the pilot's images."
+        if self.hides_rivals:
+            return "The model gives a score for its top class alone."
+        if self.cut:
+            return "Part of the gradient is cut off, by detach(), no_grad() or rounding."
         if self.gradient_error > MAX_GRADIENT_ERROR:
             return f"The gradient misses {self.gradient_error:.0%} of how the scores really change."
         if self.query_wins > _MAX_QUERY_WINS:
@@ -87,6 +107,9 @@ def measure(trial: Trial) -> Signs:
     _, before = trial.value_and_gradient(runs, images, objective)
     sighted = before.flatten(1).abs().amax(1) > 0
     signs = Signs(blind=1 - float(sighted.float().mean()))
+    rivals = trial.clean_logits.sort().values[:, :-1]
+    tied = (rivals == rivals[:, :1]).all(1) & ((rivals.shape[1] > 1) | rivals[:, 0].isneginf())
+    signs.hidden_rivals = float(tied.float().mean())
     if not sighted.any():
         return signs
     runs, images, before = runs[sighted], images[sighted], before[sighted]
@@ -94,34 +117,58 @@ def measure(trial: Trial) -> Signs:
     _, after = trial.value_and_gradient(runs, points, objective)
     points, short = climb(trial, runs, points, STAGES[0].steps)
     _, long = climb(trial, runs, points, _LONG_STEPS)
+    if isinstance(trial.ball, L1):
+        short, long = (
+            values.fmax(sparse_restart(trial, runs, stage.steps, "pilot")[1])
+            for values, stage in ((short, SPARSE_STAGES[0]), (long, SPARSE_STAGES[2]))
+        )
     gains = (short - trial.clean_value(runs, objective)).clamp_min(torch.finfo(short.dtype).tiny)
-    signs.cosines = _finite((unit_length(before) * unit_length(after)).sum((1, 2, 3)))
+    # A step that breaks an image outright may land anywhere, and misleads nobody.
+    turning = _finite(cosines(before, after))
+    signs.cosines = turning if (long <= 0).any() else []
     signs.late_gains = _finite(((long - short) / gains).clamp(0, 1))
     # Those furthest from breaking are the ones whose verdict rests on the gradient.
     probed = long.argsort()[:_PROBED_IMAGES]
     signs.unbounded_failures = _unbounded_failures(trial, runs.rows[probed])
+    signs.slopes = slopes(trial, runs)
     if not trial.model.random:
-        signs.slopes = _finite(_slopes(trial, runs))
         signs.query_wins = _query_wins(trial, runs[probed], long[probed])
     return signs
 
 
-def _slopes(trial: Trial, runs: Runs) -> Tensor:
+def cosines(first: Tensor, second: Tensor) -> Tensor:
+    return (unit_length(first) * unit_length(second)).sum((1, 2, 3))
+
+
+def same_draw(trial: Trial, runs: Runs, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Margins and their gradient, with a random model's draws held fixed."""
+    with seeded_globals("same draw"):
+        return trial.value_and_gradient(runs, points, pair_margin(trial))
+
+
+def slopes(trial: Trial, runs: Runs) -> list[list[float]]:
     """Central differences along a random direction, then how far the gradient is from each."""
-    shape, objective = trial.model.shape, pair_margin(trial)
-    jitter, signs = trial.noise(runs, "slopes", 2, *shape).unbind(1)
+    jitter, signs = trial.noise(runs, "slopes", 2, *trial.model.shape).unbind(1)
     direction, room = (signs - 0.5).sign(), max(_NUDGES)
     # Off the edge of the box, and off the ties that flat backgrounds give max pooling.
     centres = room + (1 - 2 * room) * trial.images[runs.rows].lerp(jitter, 0.03)
-    _, gradient = trial.value_and_gradient(runs, centres, objective)
-    slope = (gradient * direction).sum((1, 2, 3))
     rounding = trial.model.rounding * trial.logit_scale[runs.rows]
+
+    def value(points: Tensor) -> Tensor:
+        if trial.remedy.smoothed or trial.model.random:
+            return same_draw(trial, runs, points)[0]
+        return trial.value(runs, points, pair_margin(trial))
+
+    centre_values, gradient = same_draw(trial, runs, centres)
+    if trial.model.random and ((value(centres) - centre_values).abs() > rounding).any():
+        return []  # it draws from a generator of its own
+    slope = (gradient * direction).sum((1, 2, 3))
     changes, errors = [], []
     for nudge in _NUDGES:
-        up, down = (trial.value(runs, centres + s * direction, objective) for s in (nudge, -nudge))
-        changes.append((up - down).abs())
-        errors.append(((up - down - 2 * nudge * slope).abs() - rounding).clamp_min(0))
-    return torch.stack(changes + errors, dim=1)
+        change = value(centres + nudge * direction) - value(centres - nudge * direction)
+        changes.append(change.abs() * (change.abs() > 3 * rounding))  # or it tells nothing
+        errors.append(((change - 2 * nudge * slope).abs() - rounding).clamp_min(0))
+    return _finite(torch.stack(changes + errors, dim=1))
 
 
 def _query_wins(trial: Trial, runs: Runs, climbed: Tensor) -> float:

@@ -1,6 +1,6 @@
 """What an attack works on: correctly classified images, and the evidence against them so far."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +31,8 @@ class Trial:
     roughness = 0.0
     remedy = Remedy()
     misleading = False
+    hides_rivals = False
+    stairs: Sequence[float] = ()
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sapper.image.batch import Batch
 from sapper.image.evidence import Evidence
+from sapper.image.norms.base import widest
 from sapper.image.trial import Trial
 from sapper.image.verifier import Verifier, unusable
 from sapper.run.folder import Arrays
@@ -21,7 +22,7 @@ class Verdicts:
         self._evidence: dict[int, Evidence] = {}
         self._met_nan: set[int] = set()
         # Of each image's evidence.
-        self.distances = torch.full_like(batch.labels, torch.inf, dtype=torch.float64)
+        self.distances = torch.full_like(widest(batch.labels), torch.inf)
         clean = zip(samples, scores.argmax(1).tolist(), unusable(scores).tolist(), strict=True)
         for sample, predicted, failed in clean:
             if failed:

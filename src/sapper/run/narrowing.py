@@ -1,6 +1,7 @@
 """A run at a smaller radius, read off the evidence of the run at the largest."""
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 from sapper.run.curves import CurvePoint, allowance, radius_text
 from sapper.run.engine import UnitResult
@@ -10,10 +11,18 @@ from sapper.run.records import FAILS_IN_8_BITS, Cost, Finding, Sample
 
 
 def subfolder(folder: RunFolder, eps: float) -> RunFolder:
-    name = radius_text(eps).replace("/", "-")
+    name = radius_text(eps)
     # Six digits may not tell two radii apart.
-    exact = name.endswith("-255") or float(name) == eps
-    return RunFolder(folder.path / f"eps-{name if exact else repr(eps)}")
+    exact = float(Fraction(name.removesuffix("/255")) / (255 if "/" in name else 1)) == eps
+    return RunFolder(folder.path / f"eps-{name.replace('/', '-') if exact else repr(eps)}")
+
+
+def narrowed(sample: Sample, eps: float) -> Sample:
+    if sample.outcome != "broken" or (sample.distance or 0) <= allowance(eps):
+        return sample
+    flags = [flag for flag in sample.flags or () if flag != FAILS_IN_8_BITS] or None
+    held = {"outcome": "held", "attack": None, "predicted": sample.label, "flags": flags}
+    return sample.model_copy(update=held)
 
 
 class Narrowed:
@@ -35,7 +44,9 @@ class Narrowed:
     def run_unit(self, start: int, folder: RunFolder, tracker: Tracker) -> UnitResult:
         if start not in self._stops:
             raise OutOfTimeError
-        samples = [self._narrowed(sample) for sample in self._samples[start : self._stops[start]]]
+        samples = [
+            narrowed(sample, self._eps) for sample in self._samples[start : self._stops[start]]
+        ]
         broken = {sample.index for sample in samples if sample.outcome == "broken"}
         if not broken:
             return UnitResult(samples, Cost())
@@ -48,15 +59,3 @@ class Narrowed:
 
     def curve(self, samples: Sequence[Sample]) -> list[CurvePoint]:
         return []
-
-    def _narrowed(self, sample: Sample) -> Sample:
-        if sample.outcome != "broken" or (sample.distance or 0) <= allowance(self._eps):
-            return sample
-        flags = [flag for flag in sample.flags or () if flag != FAILS_IN_8_BITS]
-        held = {
-            "outcome": "held",
-            "attack": None,
-            "predicted": sample.label,
-            "flags": flags or None,
-        }
-        return sample.model_copy(update=held)

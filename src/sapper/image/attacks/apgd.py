@@ -25,6 +25,9 @@ class Schedule:
 
     widenings: tuple[float, ...]  # the wider balls that it begins in, for 30% of its steps each
     window: int | None = None  # steps between reviews; by default 4% of those in a ball
+    # Whether the first steps move a fifth of the pixels. The authors' code means to move few after
+    # a given start, but counts its rounding errors as changes, and long runs are the better for it.
+    dense_start: bool = True
 
 
 def apgd_ce(trial: Trial, *, steps: int = STEPS, restarts: int = 1, staged: bool = True) -> None:
@@ -131,9 +134,7 @@ def sparse_search(
         wide = L1(widening * trial.ball.eps)
         starts = wide.project(points, trial.images[runs.rows[places]])
         search = _Search.begin(trial, runs[places], starts, objective, wide.eps)
-        if widening == (*schedule.widenings, 1)[0]:
-            # The first steps move a fifth of the pixels. The authors' code means to move few after
-            # a given start, but counts its rounding errors as changes, and is the stronger for it.
+        if schedule.dense_start and widening == (*schedule.widenings, 1)[0]:
             search.changed.fill_(0.2 * 1.5 * starts[0].numel())
         size = schedule.window or max(int(0.04 * length), 1)
         windows = [min(size, length - start) for start in range(0, length, size)]

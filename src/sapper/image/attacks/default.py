@@ -6,6 +6,7 @@ from torch import Tensor
 from sapper.image.attacks import square
 from sapper.image.attacks.fast import climb_in_stages
 from sapper.image.attacks.hop_skip_jump import hop_skip_jump
+from sapper.image.attacks.staircase import climb_stairs
 from sapper.image.library import Library
 from sapper.image.losses import margin
 from sapper.image.trial import Runs, Trial
@@ -22,11 +23,18 @@ _RESTART_REACHES = (0.04, 0.015)
 
 
 def fast(trial: Trial, *, library: Library) -> None:
-    if trial.model.labels_only:
-        trial.keeper.attack = "hop-skip-jump"
-        hop_skip_jump(trial, library=library)
-        return
-    pairs, points, margins = climb_in_stages(trial)
+    if not trial.model.labels_only:
+        climbed = climb_in_stages(trial)
+        if trial.stairs:
+            climb_stairs(trial)
+        if not trial.hides_rivals:
+            _query_the_doubted(trial, *climbed)
+            return
+    trial.keeper.attack = "hop-skip-jump"
+    hop_skip_jump(trial, library=library)
+
+
+def _query_the_doubted(trial: Trial, pairs: Runs, points: Tensor, margins: Tensor) -> None:
     doubted = trial.open & (~trial.had_gradient | trial.misleading)
     if not (doubted.any() and trial.ball.eps):
         return

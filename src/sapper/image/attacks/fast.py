@@ -56,13 +56,13 @@ STAGES = (
     Stage(60, Reach(0, 0.2), restart=True),
 )
 # In L1 a few pixels change a lot, so local maxima abound, and many short APGD runs do best.
-_LINEAR = 0.01  # the roughness under which a single step is as good as a search
+_LINEAR, _USUAL_IN_L1, _RUGGED = 0.01, 0.145, 0.18  # roughnesses
 _POLISH_REACH, _POLISH_STEPS = 0.04, 12
-_BRIEF = Schedule(widenings=(5, 2.5), window=4)
+_BRIEF = Schedule(widenings=(5, 2.5), window=4, dense_start=False)
 SPARSE_TARGET_REACH = Reach(4, 20)
 SPARSE_STAGES = (
-    Stage(7, Reach(0.7, 2), restart=True, retries_stuck=True),
-    Stage(14, Reach(0.2, 1.5), restart=True, retries_stuck=True),
+    Stage(7, Reach(0.4, 3.3), restart=True, retries_stuck=True),
+    Stage(14, Reach(0.08, 2.1), restart=True, retries_stuck=True),
     *(Stage(27, Reach(0.1 * 0.6**n, 1.0 * 0.85**n), restart=True) for n in range(6)),
     *(Stage(60, Reach(0.01 * 0.7**n, 0.4 * 0.74**n), restart=True) for n in range(9)),
 )
@@ -71,11 +71,15 @@ SPARSE_STAGES = (
 def climb_in_stages(trial: Trial) -> tuple[Runs, Tensor, Tensor]:
     """The pairs that were tried, and the best point and margin of each."""
     sparse = isinstance(trial.ball, L1)
-    pairs, points, margins = _first_moves(trial, SPARSE_TARGET_REACH if sparse else TARGET_REACH)
+    roughness = trial.roughness
+    if sparse:  # the pilot's few images may miss the long tail of a model that seems mild
+        roughness = max(roughness, min(2 * roughness, _USUAL_IN_L1))
+    target_reach = SPARSE_TARGET_REACH if sparse else TARGET_REACH
+    pairs, points, margins = _first_moves(trial, target_reach.at(roughness))
     clean_margins = trial.clean_value(pairs, pair_margin(trial))
     for number, stage in enumerate(SPARSE_STAGES if sparse else STAGES):
         gains = margins - clean_margins
-        in_doubt = -margins < stage.reach.at(trial.roughness) * gains
+        in_doubt = -margins < stage.reach.at(roughness) * gains
         if stage.retries_stuck:
             in_doubt |= gains <= 0
         chosen = (in_doubt & trial.is_open(pairs)).nonzero()[:, 0]
@@ -85,7 +89,7 @@ def climb_in_stages(trial: Trial) -> tuple[Runs, Tensor, Tensor]:
         if not stage.restart:
             reached, values = climb(trial, runs, starts, stage.steps)
         elif sparse:
-            reached, values = _sparse_restart(trial, runs, stage.steps, stream)
+            reached, values = sparse_restart(trial, runs, stage.steps, stream)
         else:
             reached, values = climb(trial, runs, _diverse_starts(trial, runs, stream), stage.steps)
         better = values > margins[chosen]
@@ -101,11 +105,13 @@ def climb(trial: Trial, runs: Runs, starts: Tensor, steps: int) -> tuple[Tensor,
 
 
 def _first_move(trial: Trial, runs: Runs) -> tuple[Tensor, Tensor]:
-    """One full step. In L1, two glides get further, unless the model is all but linear."""
+    """One full step. In L1 that shows how far a search can get only on a linear model."""
     starts = trial.images[runs.rows]
-    if isinstance(trial.ball, L1) and trial.roughness > _LINEAR:
+    if not isinstance(trial.ball, L1) or trial.roughness < _LINEAR:
+        return ascend(trial, runs, starts, pair_margin(trial), [FULL_STEP])
+    if trial.roughness < _RUGGED:
         return climb(trial, runs, starts, 2)
-    return ascend(trial, runs, starts, pair_margin(trial), [FULL_STEP])
+    return sparse_restart(trial, runs, SPARSE_STAGES[0].steps, "first")
 
 
 def pair_margin(trial: Trial) -> Objective:
@@ -113,7 +119,7 @@ def pair_margin(trial: Trial) -> Objective:
     return margin if trial.targeted else target_margin
 
 
-def _sparse_restart(trial: Trial, runs: Runs, steps: int, stream: str) -> tuple[Tensor, Tensor]:
+def sparse_restart(trial: Trial, runs: Runs, steps: int, stream: str) -> tuple[Tensor, Tensor]:
     """APGD finds which pixels to change. Where it ends close, glides settle by how much."""
     points, margins = sparse_search(trial, runs, pair_margin(trial), steps, stream, _BRIEF)
     gains = margins - trial.clean_value(runs, pair_margin(trial))
@@ -138,11 +144,10 @@ def _diverse_starts(trial: Trial, runs: Runs, stream: str) -> Tensor:
     return trial.ball.step(corners, gradient, FULL_STEP, trial.images[runs.rows])
 
 
-def _first_moves(trial: Trial, target_reach: Reach) -> tuple[Runs, Tensor, Tensor]:
+def _first_moves(trial: Trial, reach: float) -> tuple[Runs, Tensor, Tensor]:
     """One full step towards each target that the image's best gain so far might reach."""
     rows = trial.open_runs().rows
     best_gains = torch.zeros(len(rows), device=rows.device)
-    reach = target_reach.at(trial.roughness)
     tried = []
     for rank, targets in enumerate(trial.ranked_targets(MAX_TARGETS).T):
         runs = Runs(rows, targets)

@@ -21,8 +21,6 @@ _MAX_TURN = math.radians(22.5)
 def patch(trial: Trial, *, library: Library, steps: int = 500, restarts: int = 1) -> None:
     """Learns on spare images, then tries each image at one random place for each restart."""
     disc = _disc(trial.region.eps, *trial.images.shape[2:]).to(trial.images.device)
-    if not disc.any():
-        return
     sticker = library.stored(
         f"patch-{trial.region.eps:g}", lambda: _learn(trial, library, disc, steps)
     )

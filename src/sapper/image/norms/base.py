@@ -34,12 +34,15 @@ class Region(ABC):
         """What is wrong with a radius, and the remedy."""
         return None
 
+    def require_room(self, shape: tuple[int, ...]) -> None:  # noqa: B027 (most have no minimum)
+        """Refuses a radius that is too small to mean anything on images of this shape."""
+
     @abstractmethod
     def length(self, change: Tensor) -> Tensor:
         """The size of each change, as (N,)."""
 
     def distance(self, points: Tensor, around: Tensor) -> Tensor:
-        return self.length(points.double() - around.double())
+        return self.length(widest(points) - widest(around))
 
     def contains(self, points: Tensor, around: Tensor) -> Tensor:
         return in_box(points) & (self.distance(points, around) <= self.limit)
@@ -91,6 +94,10 @@ class Ball(Region):
         normal = normal / largest * per_image(gain.sign())
         wanted = per_image(gain.abs()) / largest
         return normal.sign() * self._least_amounts(normal.abs(), room(points, normal), wanted)
+
+
+def widest(values: Tensor) -> Tensor:
+    return values.float() if values.is_mps else values.double()  # Apple's GPUs have no float64
 
 
 def per_image(values: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sapper.image.norms.base import Radius, Region
+from sapper.run.errors import InputError
 
 
 class L0(Region):
@@ -38,6 +39,13 @@ class Area(Region):
         if radius <= 1:
             return None
         return "is more than the whole image. For a patch, pass the share that it covers, as 0.1."
+
+    def require_room(self, shape: tuple[int, ...]) -> None:
+        if self.eps * (pixels := math.prod(shape[1:])) < 1:
+            raise InputError(
+                f"--eps {self.eps:g} is less than one of the image's {pixels} pixels. "
+                "For a patch, pass the share that it covers, as 0.1."
+            )
 
     def length(self, change: Tensor) -> Tensor:
         """The changed pixels' share, or that of the least disc that could span them if larger."""
