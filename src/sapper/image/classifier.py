@@ -62,7 +62,7 @@ class Classifier:
         self.batch_dependent = not (self.random or self._agree(alone[0], scores[:1]))
         self._shows_logits = watch.logits_of(output) is not None
         self.ends_in_sigmoid = last_step == "SigmoidBackward0"
-        squashed = self._shows_logits or self.ends_in_sigmoid
+        squashed = self._shows_logits or self.ends_in_sigmoid or watch.squashed_to(output)
         self.labels_only = not squashed and _one_hot(scores) and not self.differentiable
         self.gives_probabilities = squashed or (sums_to_one_or_100(scores) and not self.labels_only)
         budget = _BATCH_BYTES.get(self.device.type, _ACCELERATOR_BATCH_BYTES)

@@ -96,6 +96,11 @@ class Watch(TorchFunctionMode):
             self._squashed = args[0], result, result.detach().clone()
         return result
 
+    def squashed_to(self, scores: Tensor) -> bool:
+        """Whether these seem to be probabilities that were then weighted or averaged."""
+        fits = self._squashed is not None and self._squashed[1].shape == scores.shape
+        return fits and bool((scores > 0).all())
+
     def logits_of(self, probabilities: Tensor) -> Tensor | None:
         """What went into the last softmax or sigmoid. Unlike a logarithm, it never saturates."""
         if self._squashed is None:

@@ -11,6 +11,7 @@ from sapper.image.attacks.fast import climb, pair_margin
 from sapper.image.attacks.staircase import find_steps
 from sapper.image.bpda import find_bridges
 from sapper.image.norms import Linf
+from sapper.image.norms.base import TINY
 from sapper.image.remedies import EOT_DRAWS, Remedy
 from sapper.image.signs import Signs, cosines, likeliest_runs, measure, same_draw, slopes
 from sapper.image.trial import Trial
@@ -115,7 +116,9 @@ def _audition(trial: Trial, candidates: list[Remedy]) -> Remedy:
 
 def _gains(trial: Trial, remedy: Remedy) -> Tensor:
     trial.remedy, runs = remedy, likeliest_runs(trial)
+    trial.had_gradient.fill_(False)
     clean = reached = trial.clean_value(runs, pair_margin(trial))
     with suppress(Exception):  # a model's code need not put up with a detour
         _, reached = climb(trial, runs, trial.images, _AUDITION_STEPS)
-    return (reached - clean).clamp_min(0)
+    # Behind coarse rounding nothing may gain yet, and then any gradient beats none.
+    return (reached - clean).clamp_min(TINY * trial.had_gradient)
