@@ -51,6 +51,8 @@ class StraightThrough(TorchFunctionMode):
                 return first
             if name in ("numpy", "__array__"):
                 return function(first.detach(), *args[1:], **kwargs)
+            if name in ("softmax", "sigmoid"):  # whose gradient an edit in place would spoil
+                return function(*args, **kwargs).clone()
             if name.removesuffix("_") == "sign":
                 return _standing_in(first.sign(), first.clamp(-1, 1), self._smoothed)
             if name.removesuffix("_") in _STAIRCASES:

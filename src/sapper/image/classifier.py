@@ -171,8 +171,10 @@ class Classifier:
 
         images = images.clone().requires_grad_()
         try:
-            with torch.enable_grad(), saved_tensors_hooks(measure, lambda tensor: tensor):
-                scores = self._call(images)
+            with torch.enable_grad():
+                with saved_tensors_hooks(measure, lambda tensor: tensor):
+                    self._call(images)
+                scores = self._call(images)  # again, as the hooks turn off autograd's own checks
             torch.autograd.grad(scores, images, torch.ones_like(scores))
         except RuntimeError:
             return None, 100 * images[0].nbytes
