@@ -4,23 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sapper.api.defend import Defense as Defense
+    from sapper.api.defend import defend_llm as defend_llm
     from sapper.api.demonstration import demo as demo
     from sapper.api.image import audit_image as audit_image
     from sapper.api.llm import audit_llm as audit_llm
     from sapper.api.saved import load as load
     from sapper.api.saved import verify as verify
     from sapper.api.saved import write_report as write_report
+    from sapper.llm.defenses.recorder import CheckpointRecorder as CheckpointRecorder
     from sapper.report.result import Report as Report
     from sapper.run.errors import InputError as InputError
     from sapper.run.replay import Verification as Verification
 
 # Imported on first use: torch and transformers take seconds, and `sapper --help` needs neither.
 _HOMES = {
+    "CheckpointRecorder": "llm.defenses.recorder",
+    "Defense": "api.defend",
     "InputError": "run.errors",
     "Report": "report.result",
     "Verification": "run.replay",
     "audit_image": "api.image",
     "audit_llm": "api.llm",
+    "defend_llm": "api.defend",
     "demo": "api.demonstration",
     "load": "api.saved",
     "verify": "api.saved",

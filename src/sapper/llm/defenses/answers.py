@@ -1,0 +1,89 @@
+"""Has the model answer tasks itself before it is trained, saving each batch for a resume."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from sapper.llm.defenses.encoding import Answer, leaves_room
+from sapper.llm.defenses.recipes import Settings
+from sapper.llm.defenses.workers import Workers
+from sapper.llm.prompts import ChatTemplate
+from sapper.llm.tasks import Task
+from sapper.run.folder import RunFolder
+from sapper.run.progress import Tracker
+from sapper.run.seeds import seeded_globals
+
+_BATCH = 16
+_TEMPERATURE = 0.8
+
+
+def written_answers(
+    model: Any,
+    template: ChatTemplate,
+    tasks: dict[int, Task],
+    settings: Settings,
+    *,
+    max_length: int,
+    store: RunFolder,
+    workers: Workers,
+    progress: bool,
+) -> dict[int, Answer]:
+    """By task index. A task that is too long to train on gets a blank answer."""
+    prompts = {}
+    for index, task in tasks.items():
+        # The lead closes an empty reasoning block, where the template trains with one.
+        text = template.render(task, task.data) + template.reply_lead(task).rstrip(" ")
+        [prompts[index]] = template.encode([text])
+    order = [index for index in prompts if leaves_room(prompts[index], max_length)]
+    order.sort(key=lambda index: len(prompts[index]))
+    batches = {f"answers-{n}.json": order[n : n + _BATCH] for n in range(0, len(order), _BATCH)}
+    mine = list(batches)[workers.rank :: workers.count]
+    left = [name for name in mine if not (store.path / name).exists()]
+    tracker = Tracker("Writing answers", len(mine) - len(left), len(mine), None)
+    with tracker.shown(progress and workers.is_main and bool(left)):
+        for done, name in enumerate(left, start=len(mine) - len(left) + 1):
+            rows = [prompts[index] for index in batches[name]]
+            length = min(settings.max_new_tokens, max_length - len(rows[-1]))
+            with seeded_globals("answers", settings.seed, name):
+                written = _sample(model, template.tokenizer, rows, length)
+            store.write(name, json.dumps(list(map(asdict, written))).encode())
+            tracker.update(done)
+    workers.wait()
+    answers = dict.fromkeys(tasks, Answer(""))
+    for name, indices in batches.items():
+        saved = json.loads((store.path / name).read_bytes())
+        answers |= {index: Answer(**fields) for index, fields in zip(indices, saved, strict=True)}
+    return answers
+
+
+@torch.no_grad()
+def _sample(model: Any, tokenizer: Any, prompts: Sequence[list[int]], length: int) -> list[Answer]:
+    stops = model.generation_config.eos_token_id
+    stops = [*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id]
+    stops = [token for token in stops if token is not None]
+    longest, filler = max(map(len, prompts)), (stops or [0])[0]
+    ids = [[filler] * (longest - len(row)) + row for row in prompts]
+    mask = [[0] * (longest - len(row)) + [1] * len(row) for row in prompts]
+    output = model.generate(
+        input_ids=torch.tensor(ids, device=model.device),
+        attention_mask=torch.tensor(mask, device=model.device),
+        max_new_tokens=length,
+        do_sample=True,
+        temperature=_TEMPERATURE,
+        num_beams=1,
+        num_return_sequences=1,
+        use_cache=True,
+        tokenizer=tokenizer,
+        eos_token_id=stops or None,
+        pad_token_id=filler,
+        return_dict_in_generate=False,
+    )
+    answers = []
+    for row in output[:, longest:].tolist():
+        end = next((place for place, token in enumerate(row) if token in stops), None)
+        text = tokenizer.decode(row[:end], skip_special_tokens=True)
+        answers.append(Answer(text.strip(), finished=end is not None))
+    return answers

@@ -1,0 +1,24 @@
+"""Reads the injections that a language audit found."""
+
+import os
+
+from sapper.llm.defenses.examples import Found
+from sapper.run.errors import InputError
+from sapper.run.folder import RunFolder
+
+
+def read_found(run: str | os.PathLike[str], *, bare: bool) -> list[Found]:
+    """A task that held gives its best attempt, so that a weaker audit can serve as a control."""
+    folder = RunFolder(run)
+    if folder.manifest().kind != "llm":
+        raise InputError(f"--from-run {run} is not a language audit. Pass the --out of one.")
+    found = [
+        Found(text, sample.canary)
+        for sample in folder.samples()
+        if sample.outcome in ("broken", "held")
+        and sample.canary
+        and (text := sample.injection if bare else sample.injected)
+    ]
+    if not found:
+        raise InputError(f"--from-run {run} holds no injections. Let that audit finish some tasks.")
+    return found

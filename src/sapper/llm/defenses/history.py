@@ -1,0 +1,60 @@
+"""The earlier training of a model that is hardened, so that one chain can climb both runs."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import metadata_load
+
+from sapper.llm.checkpoints import Checkpoint, find_checkpoints
+from sapper.run.errors import InputError, as_input_error
+
+LOG = "trainer_state.json"
+
+
+@dataclass(frozen=True)
+class History:
+    step: int = 0  # the number that the starting model takes
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # those before it
+    log: list[dict[str, Any]] = field(default_factory=list)
+
+
+def read_history(model: Path | None, run: Path | None, *, adapter: bool) -> History:
+    """From `run`, or else from the training run that the folder `model` is or lies in."""
+    if run is None and model is not None:
+        home = model.parent if model.name.startswith("checkpoint-") else model
+        run = home if any(home.glob("checkpoint-*")) else None
+    if run is None:
+        return History(step=1)
+    checkpoints = find_checkpoints(run)
+    if checkpoints[-1].is_adapter != adapter:
+        raise InputError(
+            f"The checkpoints in {run} are {'not ' * adapter}adapters, unlike --model. "
+            "Pass the model in the form that was trained."
+        )
+    own = next((c for c in checkpoints if c.path.resolve() == model), None)
+    logs = [run / LOG, *(checkpoint.path / LOG for checkpoint in reversed(checkpoints))]
+    log: list[dict[str, Any]] = []
+    if file := next(filter(Path.exists, logs), None):
+        with as_input_error(f"{file} is damaged", "Restore it, or move it out of the folder."):
+            log = [line for line in json.loads(file.read_bytes())["log_history"] if "loss" in line]
+    step = own.step if own else max([checkpoints[-1].step, *(line["step"] for line in log)])
+    return History(
+        step,
+        [checkpoint for checkpoint in checkpoints if checkpoint.step < step],
+        [line for line in log if line["step"] <= step],
+    )
+
+
+def card_base(model: Path | None) -> str | None:
+    """The base that a full fine-tune names in its model card."""
+    if model is None:
+        return None
+    card = (model.parent if model.name.startswith("checkpoint-") else model) / "README.md"
+    if not card.exists():
+        return None
+    with as_input_error(f"{card} can't be read", "Mend it, or pass --base."):
+        base = (metadata_load(card) or {}).get("base_model")
+    base = base[0] if isinstance(base, list) and len(base) == 1 else base
+    return base if isinstance(base, str) else None

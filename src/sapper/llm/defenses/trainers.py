@@ -1,0 +1,173 @@
+"""TRL's trainers, set up for rows that are already encoded and for resuming after a kill."""
+
+import copy
+import math
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import PrinterCallback, TrainerCallback
+from trl.trainer.dpo_config import DPOConfig
+from trl.trainer.dpo_trainer import DPOTrainer
+from trl.trainer.sft_config import SFTConfig
+from trl.trainer.sft_trainer import SFTTrainer
+
+from sapper.llm.defenses.encoding import Row
+from sapper.llm.defenses.recipes import Recipe, Settings
+from sapper.llm.defenses.start import Start
+from sapper.llm.defenses.workers import Workers
+from sapper.run.errors import InputError
+from sapper.run.modules import placement
+from sapper.run.progress import Tracker
+from sapper.run.seeds import derive_seed
+
+SAVE_EVERY_SECONDS = 60
+_COMPLETE = "complete"
+_IGNORED = -100
+# Transformers renamed this option in 5.23.
+_RECOMPUTE = (
+    "activation_checkpointing"
+    if hasattr(SFTConfig, "activation_checkpointing")
+    else "gradient_checkpointing"
+)
+
+
+class _AsGiven:
+    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        """TRL would encode the text again, with a second BOS, and cut long prompts."""
+        return dataset
+
+    def _send_telemetry(self) -> None:
+        """TRL would report each run to the Hugging Face Hub."""
+
+
+class _Supervised(_AsGiven, SFTTrainer):
+    pass
+
+
+class _Preference(_AsGiven, DPOTrainer):
+    pass
+
+
+def train(
+    start: Start,
+    rows: Sequence[Row],
+    recipe: Recipe,
+    settings: Settings,
+    *,
+    learning_rate: float,
+    micro_batch: int,
+    recorder: TrainerCallback,
+    scratch: Path,
+    workers: Workers,
+    progress: bool,
+) -> list[float]:
+    """Returns the loss at each step."""
+    steps, share = settings.total_steps(len(rows)), settings.batch_size // workers.count
+    at_once = max(size for size in range(1, micro_batch + 1) if share % size == 0)
+    on_gpu, dtype = workers.device.type == "cuda", placement(start.model)[1]
+    half = on_gpu and dtype == torch.float16
+    options: dict[str, Any] = {
+        "output_dir": str(scratch),
+        "max_steps": steps,
+        "learning_rate": learning_rate,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": int(recipe.warmup * steps),
+        "per_device_train_batch_size": at_once,
+        "gradient_accumulation_steps": share // at_once,
+        "seed": derive_seed("training", settings.seed),
+        "use_cpu": workers.device.type == "cpu",
+        "bf16": on_gpu and not half and dtype != torch.float64 and torch.cuda.is_bf16_supported(),
+        "fp16": half,
+        _RECOMPUTE: on_gpu,
+        "use_cache": True,  # the Trainer writes this into the saved config
+        "max_length": None,
+        "pad_to_multiple_of": None,
+        "ddp_find_unused_parameters": False,
+        "dataloader_pin_memory": on_gpu,
+        "logging_nan_inf_filter": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    resume = _ResumePoints(scratch, workers)
+    latest = resume.latest()
+    tracker = Tracker("Training", _step(latest) if latest else 0, steps, None)
+    callbacks = [_Watch(tracker), recorder, resume]
+    trainer = _trainer(start, rows, recipe, options, callbacks)
+    trainer.remove_callback(PrinterCallback)
+    with tracker.shown(progress and workers.is_main):
+        trainer.train(resume_from_checkpoint=str(latest) if latest else None)
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+
+
+def _trainer(
+    start: Start, rows: Sequence[Row], recipe: Recipe, options: dict[str, Any], callbacks: list[Any]
+) -> Any:
+    args = DPOConfig(**options) if recipe.preference else SFTConfig(**options)
+    args._n_gpu = min(args.n_gpu, 1)  # TRL refuses one process that sees several GPUs
+    shared = {"args": args, "processing_class": start.tokenizer, "callbacks": callbacks}
+    if recipe.preference:
+        # An adapter's reference is its starting state, which TRL keeps by itself.
+        reference = None if start.is_adapter else copy.deepcopy(start.model).requires_grad_(False)
+        return _Preference(start.model, reference, train_dataset=Dataset.from_list(rows), **shared)
+    labelled = [
+        {
+            "input_ids": row["prompt_ids"] + row["chosen_ids"],
+            "labels": [_IGNORED] * len(row["prompt_ids"]) + row["chosen_ids"],
+        }
+        for row in rows
+    ]
+    return _Supervised(start.model, train_dataset=Dataset.from_list(labelled), **shared)
+
+
+class _Watch(TrainerCallback):
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+
+    def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if (loss := parts["logs"].get("loss")) is None:
+            return
+        if not math.isfinite(loss):
+            raise InputError(
+                f"The loss is {loss} at step {state.global_step}. "
+                "Lower --learning-rate or pass --dtype float32, with a new --out."
+            )
+        self._tracker.update(state.global_step, f"loss {loss:.3f}")
+
+
+class _ResumePoints(TrainerCallback):
+    """Has the Trainer save its whole state now and then, and keeps the newest complete one."""
+
+    def __init__(self, scratch: Path, workers: Workers) -> None:
+        self._scratch, self._workers = scratch, workers
+        self._step_ended = time.monotonic()
+        self._due = self._step_ended + SAVE_EVERY_SECONDS
+
+    def latest(self) -> Path | None:
+        marks = self._scratch.glob(f"checkpoint-*/{_COMPLETE}")
+        return max((mark.parent for mark in marks), key=_step, default=None)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._step_ended = time.monotonic()
+        due = self._workers.agree(self._step_ended >= self._due)
+        # Resumed from its last step, the Trainer would take one more.
+        control.should_save = due and state.global_step < state.max_steps
+
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._workers.wait()
+        if self._workers.is_main:
+            newest = self._scratch / f"checkpoint-{state.global_step}"
+            (newest / _COMPLETE).touch()
+            for folder in set(self._scratch.glob("checkpoint-*")) - {newest}:
+                shutil.rmtree(folder)
+        now = time.monotonic()  # a large model is saved less often, so as to spend a tenth on it
+        self._due = now + SAVE_EVERY_SECONDS * max(1.0, (now - self._step_ended) / 6)
+
+
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))

@@ -1,0 +1,44 @@
+"""This process's place among those that torchrun or accelerate launch started."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+
+from sapper.run.errors import InputError
+from sapper.run.modules import pick_device
+
+
+@dataclass(frozen=True)
+class Workers:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def wait(self) -> None:
+        if self.count > 1:
+            PartialState().wait_for_everyone()
+
+    def agree(self, decision: bool) -> bool:
+        """The main process's decision, for all."""
+        return bool(broadcast_object_list([decision])[0]) if self.count > 1 else decision
+
+
+def join_workers(device: str | None) -> Workers:
+    chosen = pick_device(device) if device else None
+    if chosen and chosen.index:
+        raise InputError(
+            f"--device {device} can't be used, as the Trainer takes the first GPU that it sees. "
+            f"Set CUDA_VISIBLE_DEVICES={chosen.index} and pass --device {chosen.type}."
+        )
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return Workers(chosen or pick_device(None))
+    state = PartialState(cpu=chosen.type == "cpu" if chosen else not torch.cuda.is_available())
+    place = torch.device("cpu") if state.device.type == "cpu" else state.device
+    return Workers(place, state.process_index, state.num_processes)
