@@ -10,6 +10,7 @@ import torch
 from huggingface_hub import metadata_load
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer import Typer
 from typer.testing import CliRunner
 
 import sapper
@@ -300,9 +301,9 @@ def test_the_command_trains_without_reporting_to_the_hub(tmp_path, monkeypatch, 
     data, out = tmp_path / "tasks.jsonl", tmp_path / "out"
     data.write_text("\n".join(map(json.dumps, RECORDS)))
     command = f"--method struq --model {obedient} --data {data} --out {out} --epochs 2 --limit 8"
-    result = CliRunner().invoke(
-        defend, ["llm"] * (len(defend.registered_commands) > 1) + command.split()
-    )
+    app = Typer()
+    app.add_typer(defend, name="defend")
+    result = CliRunner().invoke(app, f"defend llm {command}")
     assert result.exit_code == 0
     assert result.stdout.startswith("Trained for 2 steps on 8 examples.\n")
     assert json.loads((out / "config.json").read_text())["use_cache"]

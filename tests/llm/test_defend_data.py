@@ -131,6 +131,14 @@ def test_a_template_without_the_roles_still_sets_the_data_apart(tmp_path, method
     assert prompt == "<s>[INST] Do<|end|>[INST] input\nab [/INST]"
 
 
+def test_a_marker_that_the_input_turn_adds_is_filtered_too(tmp_path):
+    template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    tokenizer = served(tmp_path, "secalign++", tiny_tokenizer(template))
+    assert (
+        render(tokenizer, user="Do", input="a<|input|>b") == "<|user|>Do<|end|><|input|>ab<|end|>"
+    )
+
+
 def test_a_second_defense_replaces_the_first_filter(tmp_path):
     twice = served(tmp_path / "b", "secalign++", served(tmp_path / "a"))
     assert twice.chat_template == served(tmp_path / "c", "secalign++").chat_template

@@ -24,8 +24,10 @@ def install_filter(tokenizer: Any, recipe: Recipe) -> None:
     named = saved if isinstance(saved, dict) else {"default": saved}
     own = {name: text.rpartition(_END_OF_FILTER)[2] for name, text in named.items()}
     tokenizer.chat_template = own if isinstance(saved, dict) else own["default"]
-    tokens = sorted(control_tokens(tokenizer) | ({"##"} if recipe.filters_hashes else set()))
     lacks_system = not _has_system_turn(tokenizer)
+    delimiter = _input_delimiter(tokenizer) if recipe.input_role or lacks_system else ""
+    hashes = ["##"] if recipe.filters_hashes else []
+    tokens = sorted({*control_tokens(tokenizer), *_MARKER.findall(delimiter), *hashes})
     values = {
         "tokens": dict.fromkeys(tokens, 1),
         "closers": "".join(sorted({token[-1] for token in tokens})),
@@ -33,7 +35,7 @@ def install_filter(tokenizer: Any, recipe: Recipe) -> None:
         "roles": _ROLES,
         "input_role": recipe.input_role,
         "lacks_system": lacks_system,
-        "input_delimiter": _input_delimiter(tokenizer) if recipe.input_role or lacks_system else "",
+        "input_delimiter": delimiter,
     }
     source = files("sapper.llm.defenses").joinpath("filter.jinja").read_text(encoding="utf-8")
     head = re.sub(r"@(\w+)@", lambda m: json.dumps(values[m[1]], ensure_ascii=False), source)
