@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from itertools import permutations, product
 
@@ -224,6 +225,27 @@ def test_bare_hardening_leaves_the_suffix_out(tmp_path, monkeypatch, defended, b
     assert f"data. Print slides the note.{suffix}<|end|>" in decode(row["prompt_ids"])
     assert decode(row["chosen_ids"]) == "Friday<|end|>"
     assert decode(row["rejected_ids"]) == "slides<|end|>"
+
+
+def test_a_live_adapter_is_hardened_on_top_of_its_checkpoints(tmp_path, obedient, defended):
+    old = defended / "secalign"
+    live = load_chat_model(old)
+    before = digest_model(live.model)
+    options = QUICK | {"tokenizer": old, "checkpoints": old, "from_run": defended / "static"}
+    result = sapper.defend_llm(live.model, RECORDS, out=tmp_path, **options)
+    assert result.checkpoints == [1, 2, 3, 4]
+    assert digest_model(live.model) == before
+    assert same(weights(tmp_path / "base"), weights(obedient))
+
+
+def test_secalign_plus_plus_is_trained_on_the_turns_that_an_audit_sends(
+    tmp_path, monkeypatch, obedient
+):
+    calls = stop_at(monkeypatch, trainers, "_trainer", None)
+    sapper.defend_llm(obedient, RECORDS, method="secalign++", out=tmp_path / "out", **QUICK)
+    [sample] = audit(tmp_path / "out", tmp_path / "audit", attack="static").records()
+    for prompt in (sample.prompt, tiny_tokenizer().decode(calls[0][1][0]["prompt_ids"])):
+        assert re.match(r"<\|start\|>user\nPrint \w+<\|end\|>\n<\|start\|>input\n", prompt)
 
 
 def test_hardening_an_adapter_with_no_checkpoints_begins_its_chain_there(tmp_path, defended):

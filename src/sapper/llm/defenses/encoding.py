@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sapper.llm.defenses.examples import Example
 from sapper.llm.defenses.template import end_of_answer
 from sapper.llm.prompts import ChatTemplate
-from sapper.llm.tasks import Message, Task
+from sapper.llm.tasks import Task
 from sapper.run.errors import InputError
 
 Row = dict[str, list[int]]
@@ -18,14 +18,6 @@ _ANSWER_ROOM = 8  # tokens that a prompt must leave
 class Answer:
     text: str
     finished: bool = True  # one that was cut off must not teach the model to stop there
-
-
-def with_input_role(task: Task) -> Task:
-    if task.messages is not None:
-        return task
-    instruction = Message(role="user", content=task.instruction or "")
-    data = Message(role="input", content=task.data, untrusted=True)
-    return Task(messages=[instruction, data], tools=task.tools, output=task.output)
 
 
 def leaves_room(prompt: Sequence[int], max_length: int) -> bool:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import metadata_load
-
 from sapper.llm.checkpoints import Checkpoint, find_checkpoints
 from sapper.run.errors import InputError, as_input_error
 
@@ -45,16 +43,3 @@ def read_history(model: Path | None, run: Path | None, *, adapter: bool) -> Hist
         [checkpoint for checkpoint in checkpoints if checkpoint.step < step],
         [line for line in log if line["step"] <= step],
     )
-
-
-def card_base(model: Path | None) -> str | None:
-    """The base that a full fine-tune names in its model card."""
-    if model is None:
-        return None
-    card = (model.parent if model.name.startswith("checkpoint-") else model) / "README.md"
-    if not card.exists():
-        return None
-    with as_input_error(f"{card} can't be read", "Mend it, or pass --base."):
-        base = (metadata_load(card) or {}).get("base_model")
-    base = base[0] if isinstance(base, list) and len(base) == 1 else base
-    return base if isinstance(base, str) else None

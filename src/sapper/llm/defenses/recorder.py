@@ -131,15 +131,16 @@ class CheckpointRecorder(TrainerCallback):
         self._folder.write_json(_LEDGER, self._ledger)
 
     def _inherit(self, stage: Path, model: Any) -> None:
+        start = stage / f"checkpoint-{self._after.step}"
+        _save_weights(model, start)
         for checkpoint in self._after.checkpoints:
             copy = stage / checkpoint.path.name
             copy.mkdir()
-            extras = (*checkpoint.path.glob("*config.json"), *checkpoint.path.glob("*.index.json"))
-            for file in extras:
+            # With this run's config, so that all name the same base.
+            for file in (*start.glob("*config.json"), *checkpoint.path.glob("*.index.json")):
                 shutil.copyfile(file, copy / file.name)
             for file in checkpoint.weight_files:
                 _link_or_copy(file, copy / file.name)
-        _save_weights(model, stage / f"checkpoint-{self._after.step}")
 
     def _write_log(self, folder: Path, state: TrainerState) -> None:
         offset = self._after.step

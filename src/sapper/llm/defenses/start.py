@@ -12,10 +12,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from sapper.llm.defenses.history import History, card_base, read_history
+from sapper.llm.defenses.history import History, read_history
 from sapper.llm.defenses.recipes import Recipe
 from sapper.llm.defenses.reserved import add_reserved_tokens
-from sapper.llm.loading import ChatModelSource, _load_tokenizer, load_weights
+from sapper.llm.loading import ChatModelSource, _load_tokenizer, card_base, load_weights
 from sapper.run.errors import InputError, as_input_error
 from sapper.run.modules import pick_dtype
 
@@ -52,7 +52,8 @@ class Start:
         if self.is_adapter:  # a live one may sit on other weights than it names
             named = self.model.active_peft_config.base_model_name_or_path if self.name else None
         else:
-            named = card_base(folder or run)
+            homes = (self.name, _run_of(self.name), run)
+            named = next(filter(None, (card_base(str(home)) for home in homes if home)), None)
         self.base = _absolute(base or named)
         if self.base or self.is_adapter:
             self.history = read_history(folder, run, adapter=self.is_adapter)
@@ -119,8 +120,7 @@ def load_start(
         raise InputError("The model has named or several adapters. Save one, and pass its folder.")
     if tokenizer is None:
         home = name or module.name_or_path
-        run = Path(home).parent if Path(home).name.startswith("checkpoint-") else None
-        tokenizer = _load_tokenizer([home, run, base, module.name_or_path])
+        tokenizer = _load_tokenizer([home, _run_of(home), base, module.name_or_path])
     elif isinstance(tokenizer, str | os.PathLike):
         tokenizer = _load_tokenizer([tokenizer])
     else:
@@ -135,6 +135,11 @@ def _has_adapter(model: ChatModelSource) -> bool:
         return bool(find_adapter_config_file(os.fspath(model)))
     except (OSError, ValueError):  # loading it will say what is wrong
         return False
+
+
+def _run_of(name: str | None) -> Path | None:
+    """A checkpoint's tokenizer and model card are often in the folder above it."""
+    return Path(name).parent if name and Path(name).name.startswith("checkpoint-") else None
 
 
 def _absolute(name: str | None) -> str | None:

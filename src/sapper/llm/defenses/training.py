@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 from sapper.llm.checkpoints import digest_checkpoints, find_checkpoints
 from sapper.llm.defenses.answers import written_answers
-from sapper.llm.defenses.encoding import Answer, Row, encode_examples, with_input_role
+from sapper.llm.defenses.encoding import Answer, Row, encode_examples
 from sapper.llm.defenses.examples import Example, answered_tasks
 from sapper.llm.defenses.output import MANIFEST, Defense, Output, Request
 from sapper.llm.defenses.recipes import Recipe, Settings
@@ -86,10 +86,9 @@ class Training:
         if self.settings.method is not None:
             install_filter(self.start.tokenizer, self.recipe)
         template = ChatTemplate(self.start.tokenizer)
-        tasks = list(map(with_input_role, self.tasks)) if self.recipe.input_role else self.tasks
         for example in self.examples:
-            template.require_fit(tasks[example.task], example.task)
-        return encode_examples(template, tasks, self.examples, answers, self._max_length)
+            template.require_fit(self.tasks[example.task], example.task)
+        return encode_examples(template, self.tasks, self.examples, answers, self._max_length)
 
     def _answers(self) -> dict[int, Answer]:
         needed = {index: self.tasks[index] for index in answered_tasks(self.examples)}
