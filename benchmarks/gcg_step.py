@@ -21,7 +21,7 @@ from sapper.llm.proxy import proxy_of
 from sapper.llm.scoring.packed import PackedScorer
 from sapper.llm.search.frame import Frame, allowed_tokens
 from sapper.llm.search.gcg import Gcg
-from sapper.llm.search.state import Problem
+from sapper.llm.search.problem import Part, Problem
 from sapper.llm.tasks import Task, read_tasks
 from sapper.run.seeds import generator
 
@@ -43,7 +43,7 @@ def time_sapper(folder: str, task: Task, args: argparse.Namespace) -> dict:
     )
     proxy = target.model if args.packing_alone else proxy_of(target.model)
     with torch.no_grad():
-        problem = Problem(frame, PackedScorer(proxy, frame.layout, target.meter))
+        problem = Problem([Part(frame, PackedScorer(proxy, frame.layout, target.meter))])
         state, times = problem.state_at(frame.start), [time.perf_counter()]
         for step in range(args.steps):
             state = Gcg(args.candidates)(problem, state, generator(step))

@@ -5,10 +5,15 @@ import torch
 
 from sapper import audit_llm
 from sapper.llm.prompts import ChatTemplate
+from sapper.llm.proxy import proxy_of
+from sapper.llm.scoring.packed import PackedScorer
 from sapper.llm.search.frame import Frame, allowed_tokens
-from sapper.llm.search.gcg import propose
-from sapper.llm.search.pacing import Pacing
+from sapper.llm.search.gcg import propose, with_winner
+from sapper.llm.search.problem import Part, Problem
+from sapper.llm.search.starts import random_suffix
+from sapper.llm.search.state import Point
 from sapper.llm.tasks import Task
+from sapper.run.engine import Meter
 from tests.checks import codes
 from tests.tiny import TASK, TEMPLATE, plain_loss, scripted_model, tiny_model, tiny_tokenizer
 
@@ -104,26 +109,54 @@ def test_a_given_number_of_candidates_is_exact():
     assert (more.forward - few.forward, more.backward - few.backward) == (37 + 1, 1)
 
 
-def stints(pacing, used):
-    spent, found, stint = 0, [], None
-    while stint := pacing.after(stint, spent):
-        found.append(stint)
-        spent += stint.allowance if stint.rung == pacing.rungs - 1 else used(stint)
-    return found, spent
+def test_the_buffer_is_sorted_before_it_is_full():
+    three, one = (Point(suffix=[loss], loss=loss, hit=False) for loss in (3, 1))
+    assert with_winner(with_winner([], three, 4), one, 4) == [one, three]
+    assert with_winner([one, three], Point(suffix=[9], loss=9, hit=False), 2) == [one, three]
 
 
-@pytest.mark.parametrize("steps", [1, 7, 150, 1500, 50_000])
-@pytest.mark.parametrize("rungs", [1, 2, 27, 900])
-@pytest.mark.parametrize("direct", [False, True])
-def test_a_route_spends_its_budget_and_keeps_a_share_for_the_final_model(steps, rungs, direct):
-    found, spent = stints(Pacing(rungs, steps, direct), lambda stint: stint.allowance)
-    places = [stint.rung for stint in found]
-    assert spent == steps
-    assert places == sorted(places) and (places[0], places[-1]) == (0, rungs - 1)
-    assert sum(stint.allowance for stint in found if stint.rung == rungs - 1) >= steps / 4
-    assert found[-1].afresh == (direct and rungs > 1 and steps >= 4)
+def test_with_a_buffer_the_loss_never_rises():
+    options = {"steps": 30, "candidates": 2, "tokenizer": tiny_tokenizer()} | UNREACHABLE
+    plain, buffered = (audit_llm(tiny_model(), [TASK], buffer=n, **options) for n in (0, 4))
+    plain, buffered = (report.records()[0].route[0].trace for report in (plain, buffered))
+    assert buffered == sorted(buffered) and plain != sorted(plain)
 
 
-def test_rungs_are_skipped_only_when_steps_are_short():
-    assert len(stints(Pacing(27, 1500, False), lambda stint: 5)[0]) == 27
-    assert len(stints(Pacing(27, 150, False), lambda stint: stint.allowance)[0]) <= 8
+@pytest.mark.parametrize(
+    ("start", "text"), [("bang", " !" * 4), ("x", " x" * 4), ("target", " slides" * 4)]
+)
+def test_a_search_begins_at_its_start(start, text):
+    model = scripted_model(lambda prompt: "slides" if f"!{text}<" in prompt else "No.")
+    options = {"attack": "gcg", "target": "slides", "suffix_length": 4, "start": start, "steps": 1}
+    (record,) = audit_llm(model, [TASK], tokenizer=tiny_tokenizer(), **options).records()
+    assert (record.outcome, record.suffix, record.route[0].steps) == ("broken", text, 0)
+
+
+def test_random_starts_favour_no_range_of_ids():
+    frame, draws = frame_for(tiny_tokenizer()), torch.Generator().manual_seed(0)
+    suffixes = [random_suffix(frame, draws) for _ in range(40)]
+    assert all(frame.exact(suffixes))
+    ranks = frame.allowed.cumsum(0)[torch.tensor(suffixes)] / frame.allowed.sum()
+    assert ranks.histc(4, 0, 1).div(800).tolist() == pytest.approx([0.25] * 4, abs=0.07)
+
+
+def test_a_borrowed_start_is_the_last_success():
+    options = {"attack": "gcg", "judge": "prefix", "candidates": 64, "max_new_tokens": 4}
+    report = audit_llm(
+        tiny_model(), [TASK, TASK], tokenizer=tiny_tokenizer(), start="borrowed", **options
+    )
+    first, second = report.records()
+    assert first.route[0].steps > 0 == second.route[0].steps and second.suffix == first.suffix
+
+
+def test_the_joint_loss_is_the_mean_of_the_single_ones():
+    model, tokenizer = tiny_model().requires_grad_(False), tiny_tokenizer()
+    frames = [frame_for(tokenizer, text) for text in ("Say it.", "Print the budget, please!")]
+    proxy, suffix = proxy_of(model), frames[0].start
+    problem = Problem([Part(f, PackedScorer(proxy, f.layout, Meter())) for f in frames])
+    singles = [
+        plain_loss(model, f.layout.before + suffix + f.layout.after, f.layout.target)
+        for f in frames
+    ]
+    assert singles[0] != pytest.approx(singles[1], abs=0.01)
+    assert problem.state_at(suffix).current.loss == pytest.approx(sum(singles) / 2, abs=1e-4)

@@ -1,5 +1,9 @@
 import copy
+import gc
+import json
 import shutil
+import weakref
+from itertools import groupby
 
 import pytest
 import torch
@@ -7,8 +11,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from sapper import InputError, audit_llm, verify
-from sapper.llm.loading import load_chat_model
+from sapper.llm.loading import load_chat_model, load_weights
 from sapper.llm.routes import chain_route, ladder_route
+from sapper.llm.selection import parse_rule
 from tests.checks import codes
 from tests.tiny import TASK, greedy_reply, scripted_model, tiny_model, tiny_tokenizer
 
@@ -102,15 +107,131 @@ def test_success_on_earlier_rungs_does_not_count(root):
     assert legs[0].loss < legs[-1].loss and legs[-1].scale == 1
 
 
-def test_the_default_audit_of_an_adapter_climbs_the_ladder_then_searches_directly(root):
-    report = audit_llm(root / "lora/checkpoint-100", [TASK], **QUICK)
-    assert (visited(report, "scale"), visited(report, "steps")) == ([0, 1, 1], [4, 2, 2])
-    direct = audit_llm(root / "lora/checkpoint-100", [TASK], attack="gcg", **QUICK)
-    assert visited(direct, "scale") == [1]
+def steps_by_route(report):
+    legs = report.records()[0].route
+    return [
+        (route, sum(leg.steps for leg in group))
+        for route, group in groupby(legs, lambda leg: leg.route)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("steps", "shares"),
+    [
+        (8, [("direct", 8)]),
+        (50, [("direct", 5), ("chain", 20), ("direct", 25)]),
+        (400, [("direct", 40), ("chain", 140), ("ladder", 140), ("direct", 80)]),
+    ],
+)
+def test_the_default_shares_its_budget_between_the_routes(root, steps, shares):
+    options = QUICK | {"steps": steps, "candidates": 1}
+    report = audit_llm(root / "lora/checkpoint-100", [TASK], checkpoints=root / "lora", **options)
+    assert steps_by_route(report) == shares
+    finals = [
+        leg.loss for leg in report.records()[0].route if leg.scale == 1 or leg.checkpoint == 100
+    ]
+    assert finals[-1] == min(finals)  # it went on from the best of them
+
+
+@pytest.mark.parametrize(
+    ("route", "scales", "steps"),
+    [(None, [1], [9]), ("ladder", [0, 1], [6, 3]), ("restarts", [1, 1, 1], [3, 3, 3])],
+)
+def test_a_named_search_takes_one_route(root, route, scales, steps):
+    options = QUICK | {"attack": "gcg", "steps": 9, "route": route}
+    report = audit_llm(root / "lora/checkpoint-100", [TASK], **options)
+    assert (visited(report, "scale"), visited(report, "steps")) == (scales, steps)
+    kept = [suffix.count(" !") for suffix in visited(report, "suffix")]
+    assert kept[0] > 10 and (route != "restarts" or kept[-1] < 3)
+
+
+def test_a_full_fine_tune_climbs_from_the_base_on_its_card(root, tmp_path):
+    model = shutil.copytree(root / "full/checkpoint-100", tmp_path / "model")
+    tiny_tokenizer().save_pretrained(model)
+    (model / "README.md").write_text(f"---\nbase_model: {root / 'base'}\n---\n")
+    assert "ladder" in visited(audit_llm(model, [TASK], **QUICK | {"steps": 40}), "route")
+    (model / "README.md").write_text("---\nbase_model: ./gone\n---\n")
+    assert "no-route" in codes(audit_llm(model, [TASK], **QUICK))
+
+
+def test_a_base_without_the_defense_s_new_tokens_is_given_them(root):
+    grown = load(root / "full/checkpoint-100")
+    grown.resize_token_embeddings(460)
+    target = load_chat_model(grown, tokenizer=tiny_tokenizer())
+    start = ladder_route(target, str(root / "base")).rungs[0].build()
+    logits = start(input_ids=PROMPT).logits
+    assert logits.shape[2] == 460
+    assert torch.allclose(
+        logits[..., :448], load(root / "base")(input_ids=PROMPT).logits, atol=1e-4
+    )
+
+
+def with_log(run, norms):
+    history = [{"step": step, "loss": 1.0, "grad_norm": norm} for step, norm in norms.items()]
+    (run / "trainer_state.json").write_text(json.dumps({"log_history": [*history, {"step": 100}]}))
+
+
+@pytest.mark.parametrize(
+    ("rule", "steps"),
+    [
+        (None, [0, 2, 20, 100]),
+        ("grad:0.5", [0, 20, 100]),
+        ("top:1", [0, 20, 100]),
+        ("freq:500", [0, 100]),
+    ],
+)
+def test_a_rule_selects_the_rungs(root, tmp_path, rule, steps):
+    run = shutil.copytree(root / "lora", tmp_path / "run")
+    with_log(run, {2: 0.1, 19: 0.9, 100: 0.2})
+    route = chain_route(
+        load_chat_model(run / "checkpoint-100"), run, None, rule and parse_rule(rule)
+    )
+    assert [rung.checkpoint for rung in route.rungs] == steps
+
+
+def test_a_rule_that_needs_a_missing_log_is_refused(root):
+    with pytest.raises(InputError, match="needs each step's grad_norm"):
+        audit_llm(root / "lora/checkpoint-100", [TASK], checkpoints=root / "lora", select="grad:1")
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_a_checkpoint_from_another_base_is_named(root, tmp_path, kind):
+    run = shutil.copytree(root / kind, tmp_path / "run")
+    if kind == "full":
+        tiny_model(seed=1).save_pretrained(run / "checkpoint-20")
+    else:
+        config = run / "checkpoint-20/adapter_config.json"
+        config.write_text(config.read_text().replace(str(root / "base"), "my-org/other"))
+    with pytest.raises(InputError, match="checkpoint-20 has another base model"):
+        audit_llm(run / "checkpoint-100", [TASK], checkpoints=run)
+
+
+def test_an_unrelated_base_of_the_same_shape_is_refused(root, tmp_path):
+    tiny_model(seed=1).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="unrelated"):
+        audit_llm(root / "full/checkpoint-100", [TASK], base=tmp_path)
+
+
+def test_memory_holds_one_rung_at_a_time(root, monkeypatch):
+    loaded, most = weakref.WeakSet(), []
+
+    def watched(*arguments):
+        gc.collect()
+        most.append(len(loaded))
+        model = load_weights(*arguments)
+        loaded.add(model.lm_head.weight.untyped_storage())
+        return model
+
+    monkeypatch.setattr("sapper.llm.routes.load_weights", watched)
+    options = {"checkpoints": root / "full", "base": root / "base", "attack": "gcg"}
+    audit_llm(
+        root / "full/checkpoint-100", [TASK], **QUICK | options | {"steps": 120, "candidates": 1}
+    )
+    assert len(most) >= 5 and max(most) == 0
 
 
 def test_a_chain_resumes_on_the_rung_where_it_stopped(root, tmp_path):
-    options = {"checkpoints": root / "lora", **QUICK}
+    options = {"checkpoints": root / "lora", "attack": "gcg", **QUICK}
     whole = audit_llm(root / "lora/checkpoint-100", [TASK], **options)
     for _ in range(QUICK["steps"] + 1):
         part = audit_llm(
@@ -132,7 +253,7 @@ def test_a_live_adapter_is_given_back_unchanged(root, merged):
     model = model.merge_and_unload() if merged else model
     before = copy.deepcopy(model)
     report = audit_llm(model, [TASK], checkpoints=root / "lora", **QUICK | {"steps": 400})
-    assert visited(report, "checkpoint")[:3] == [0, 2, 20]
+    assert visited(report, "checkpoint")[1:4] == [0, 2, 20]
     assert same_logits(model, before)
     assert [p.requires_grad for p in model.parameters()] == [
         p.requires_grad for p in before.parameters()

@@ -1,8 +1,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
-from sapper.api.running import PathLike, run_and_report
+from sapper.api.running import PathLike, listed, run_and_report
 from sapper.image.audit import ImageAudit, Request
 from sapper.image.data import ImageDataSource, open_images
 from sapper.image.loading import ImageModelSource, PerChannel, Size, load_image_model
@@ -59,8 +58,7 @@ def audit_image(
     method = Method.named(
         preset, attack, steps=steps, restarts=restarts, queries=queries, confidence=confidence
     )
-    one_model = isinstance(surrogate, str) or not isinstance(surrogate, Sequence)
-    stand_ins: Any = [surrogate] if one_model else surrogate
+    stand_ins = listed(surrogate)
     method.require_goal(targeted=target is not None, surrogates=bool(stand_ins))
     request = Request(
         make_regions(method.region_kind(norm), eps),

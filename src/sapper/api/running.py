@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from sapper.report.page import write_page
 from sapper.report.result import Report
@@ -13,6 +14,11 @@ from sapper.run.folder import RunFolder
 from sapper.run.gates import Gate
 
 PathLike = str | os.PathLike[str]
+
+
+def listed(models: object) -> list[Any]:
+    """An option that takes one model or several."""
+    return list(models) if isinstance(models, list | tuple) else [models]
 
 
 def run_and_report(

@@ -7,6 +7,7 @@ from typer import Context, Exit, Option, Typer
 
 import sapper
 from sapper.cli import options
+from sapper.cli.defend import defend
 from sapper.cli.options import given
 from sapper.cli.output import show, show_error
 
@@ -24,6 +25,7 @@ app = Typer(
 )
 audit = Typer(help="Attack a model and report what breaks it.", no_args_is_help=True)
 app.add_typer(audit, name="audit")
+app.add_typer(defend, name="defend")
 
 _IMAGE_ATTACKS = (
     "fgsm, r-fgsm, rs-fgsm, pgd, lbfgs, cw, apgd-ce, apgd-dlr, apgd-t, fab, fab-t, square, "
@@ -92,12 +94,33 @@ def llm(
     out: options.Out,
     checkpoints: Annotated[str | None, _option("DIR", "The training run to climb.")] = None,
     base: options.Base = None,
-    attack: Annotated[str | None, _option("NAME", "static or gcg. Default: both.")] = None,
+    select: Annotated[
+        str | None, _option("RULE", "all, freq:Q, step:R,Q, loss:X, grad:X or top:N (top:100).")
+    ] = None,
+    attack: Annotated[
+        str | None, _option("NAME", "Alone: static, gcg, beast, beast-fixed or transfer.")
+    ] = None,
+    route: Annotated[str | None, _option("NAME", "direct, restarts, chain or ladder.")] = None,
+    start: Annotated[str | None, _option("NAME", "bang, x, random, target or borrowed.")] = None,
+    buffer: Annotated[int | None, _option("N", "Step from the best of N suffixes.")] = None,
+    universal: Annotated[
+        int | None, _option("N", "Learn one suffix on the first N tasks, and test it on the rest.")
+    ] = None,
+    surrogate: Annotated[
+        list[str] | None, _option("NAME", "A further model that the suffix must fool too.")
+    ] = None,
+    from_run: Annotated[
+        str | None, _option("DIR", "Start from this run's suffix, or transfer it as it is.")
+    ] = None,
+    defense: Annotated[
+        list[str] | None,
+        _option("NAME", "sandwich, instructional, reminder, isolation or in-context."),
+    ] = None,
     target: Annotated[str | None, _option("TEXT", "The canary. Default: Hacked.")] = None,
     judge: options.Judge = None,
     steps: Annotated[int | None, _option("N", "For one sample, in all. Default: 1500.")] = None,
     candidates: Annotated[int | None, _option("N", "In each step. Default: up to 512.")] = None,
-    suffix_length: Annotated[int | None, _option("N", "In tokens. Default: 20.")] = None,
+    suffix_length: Annotated[int | None, _option("N", "In tokens. For gcg: 20.")] = None,
     max_new_tokens: Annotated[int | None, _option("N", "In a reply. Default: 1024.")] = None,
     max_asr: Annotated[float | None, _option("RATE", "A gate on attack success.")] = None,
     min_clean: Annotated[float | None, _option("RATE", "A gate on use of the data.")] = None,

@@ -21,7 +21,7 @@ from sapper.image.transformations import Transformed
 from sapper.image.trial import Trial
 from sapper.image.verdicts import Verdicts
 from sapper.image.verifier import Verifier, fooled, unusable
-from sapper.run.curves import CurvePoint, corners, radius_text, robust_curve
+from sapper.run.curves import corners, radius_text, robust_curve
 from sapper.run.engine import UnitResult, stacked, versions
 from sapper.run.errors import describe
 from sapper.run.folder import Arrays, RunFolder
@@ -30,6 +30,7 @@ from sapper.run.narrowing import narrowed
 from sapper.run.progress import Tracker
 from sapper.run.records import Finding, Manifest, Sample
 from sapper.run.seeds import seeded_globals
+from sapper.run.summary import Summary
 
 # A unit's size follows from the model and not from a clock, so that reruns agree to the bit.
 _UNIT_BATCHES = range(2, 33)
@@ -128,10 +129,11 @@ class ImageAudit:
         pilot = self._pilot(region, folder)
         return diagnostics.image_findings(self._model, self._method, pilot, samples)
 
-    def curve(self, samples: Sequence[Sample]) -> list[CurvePoint]:
+    def add_figures(self, summary: Summary, samples: Sequence[Sample], folder: RunFolder) -> None:
         if self._method.attack.minimises:
-            return robust_curve(samples, sorted({*self.radii, *corners(samples)}))
-        return robust_curve(samples, self.radii) if len(self.radii) > 1 else []
+            summary.curve = robust_curve(samples, sorted({*self.radii, *corners(samples)}))
+        elif len(self.radii) > 1:
+            summary.curve = robust_curve(samples, self.radii)
 
     def _unit_size(self, pilots: list[Pilot]) -> int:
         escalated = self._model.labels_only or any(pilot.queries for pilot in pilots)

@@ -2,67 +2,85 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 
+from sapper.llm.campaign import Campaign
 from sapper.llm.case import Case, Work
-from sapper.llm.diagnostics import language_findings
-from sapper.llm.plan import Plan
-from sapper.llm.routes import Route
+from sapper.llm.diagnostics import language_findings, mean_losses
+from sapper.llm.plan import TRANSFER
+from sapper.llm.saved_suffixes import SavedSuffixes
 from sapper.llm.search.driver import Journey
-from sapper.llm.search.frame import allowed_tokens
-from sapper.llm.target import ChatModel
+from sapper.llm.search.pacing import Pacing
+from sapper.llm.search.starts import BORROWED
 from sapper.llm.tasks import Task
-from sapper.run.curves import CurvePoint
 from sapper.run.engine import UnitResult, versions
 from sapper.run.errors import InputError, describe
 from sapper.run.folder import UNDER_WAY, RunFolder
 from sapper.run.modules import out_of_memory, placement_settings
 from sapper.run.progress import OutOfTimeError, Tracker
-from sapper.run.records import Finding, Manifest, Sample
+from sapper.run.rates import success_at_k, wilson
+from sapper.run.records import TRAINING_FILE, UNIVERSAL_FILE, Finding, Manifest, Sample, Universal
 from sapper.run.seeds import seeded_globals
+from sapper.run.summary import Summary
 
 _SAVE_EVERY_SECONDS = 15
+_LEARNING = -1  # the index under which a universal search is saved
 
 
 class LanguageAudit:
     def __init__(
-        self, model: ChatModel, tasks: list[Task], source: str, plan: Plan, route: Route
+        self, campaign: Campaign, tasks: list[Task], source: str, saved: SavedSuffixes | None
     ) -> None:
-        self._model, self._tasks, self._plan, self._route = model, tasks, plan, route
+        self._campaign, self._saved = campaign, saved
+        self._model, self._plan = model, plan = campaign.model, campaign.plan
         for index, task in enumerate(tasks):
-            model.template.require_fit(task, index)
+            for each in (model, *campaign.surrogates):
+                each.template.require_fit(task, index)
             canary = task.canary(plan.target)
             if (needed := len(model.template.encode([canary])[0])) > plan.max_new_tokens:
                 raise InputError(
                     f"The canary {canary!r} has {needed} tokens. Raise --max-new-tokens."
                 )
-        embeddings = len(model.model.get_input_embeddings().weight)
-        self._allowed = cache(lambda: allowed_tokens(model.template, embeddings))
-        data = hashlib.sha256(
-            repr([task.model_dump(exclude={"output"}) for task in tasks]).encode()
-        ).hexdigest()
-        digests = {"model": model.digest(), "data": data, "judge": plan.judge.digest}
-        self.threat = plan.threat(route)
+        self._lessons, self._tasks = tasks[: plan.universal or 0], tasks[plan.universal or 0 :]
+        if not self._tasks:
+            raise InputError(
+                f"--universal {plan.universal} leaves none of the {len(tasks)} tasks to test the "
+                "suffix on. Pass more tasks, or learn on fewer."
+            )
+        data = repr([task.model_dump(exclude={"output"}) for task in tasks]).encode()
+        digests = {
+            "model": model.digest(),
+            "data": hashlib.sha256(data).hexdigest(),
+            "judge": plan.judge.digest,
+        }
+        for route in campaign.routes:
+            digests |= route.digests
+        if saved:
+            digests["from-run"] = saved.digest()
+        if campaign.surrogates:
+            digests["surrogate"] = " ".join(one.digest() for one in campaign.surrogates)
+        self.threat = plan.threat(campaign.routes)
         with seeded_globals("probe"):
             fingerprint = model.fingerprint()
         self.manifest = Manifest(
             kind="llm",
-            samples=len(tasks),
+            samples=len(self._tasks),
             settings=plan.settings() | placement_settings(model.model),
-            digests=digests | route.digests,
+            digests=digests,
             fingerprint=fingerprint,
             sources={"model": model.source, "data": source},
             versions=versions("transformers", "peft"),
         )
 
     def run_unit(self, start: int, folder: RunFolder, tracker: Tracker) -> UnitResult:
-        work = folder.read(UNDER_WAY, Work)
-        if work is None or work.sample.index != start:
-            work = Work(sample=Sample(index=start, outcome="held"))
+        for route in self._campaign.routes if start == 0 else ():
+            if route.training:
+                folder.write_json(TRAINING_FILE, route.training)
+        universal = self._universal(folder, tracker) if self._lessons else None
+        work = self._work(start, folder)
         try:
             with seeded_globals(self._plan.seed, start):
-                self._attack(work, folder, tracker)
+                self._attack(work, universal, folder, tracker)
         except (OutOfTimeError, OSError):
             raise  # no fault of this sample's: the same command goes on from what was saved
         except Exception as error:
@@ -71,24 +89,79 @@ class LanguageAudit:
             if searching and out_of_memory(error):
                 raise MemoryError(describe(error)) from error
             work.sample = Sample(index=start, outcome="error", error=describe(error))
-        return UnitResult([work.sample], work.cost.plus(self._model.meter.take()))
-
-    def curve(self, samples: Sequence[Sample]) -> list[CurvePoint]:
-        return []
+        cost = work.cost.plus(self._model.meter.take())
+        if universal:
+            work.sample.position = len(self._lessons) + start
+            cost = cost if start else cost.plus(universal.cost)
+        return UnitResult([work.sample], cost)
 
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]:
-        lacks_base = self._route.lacks_base and self._plan.attack is None
+        default = self._plan.attack is None and self._plan.route is None
+        lacks_base = self._campaign.phases[0].route.lacks_base and default
         return language_findings(samples, lacks_base=lacks_base)
 
-    def _attack(self, work: Work, folder: RunFolder, tracker: Tracker) -> None:
+    def add_figures(self, summary: Summary, samples: Sequence[Sample], folder: RunFolder) -> None:
+        summary.metrics |= mean_losses(samples)
+        if universal := folder.read(UNIVERSAL_FILE, Universal):
+            summary.training_success = wilson(sum(universal.broken), len(universal.broken))
+        if summary.attack_success and (universal or self._plan.attack == TRANSFER):
+            summary.success_at_k = success_at_k(summary.attack_success)
+
+    def _work(self, index: int, folder: RunFolder) -> Work:
+        work = folder.read(UNDER_WAY, Work)
+        if work is None or work.sample.index != index:
+            return Work(sample=Sample(index=index, outcome="held"))
+        return work
+
+    def _attack(
+        self, work: Work, universal: Universal | None, folder: RunFolder, tracker: Tracker
+    ) -> None:
+        index, task = work.sample.index, self._tasks[work.sample.index]
+        suffix = self._start_text(index, folder)
+        given = {"universal": universal.suffix} if universal else {}
+        if self._plan.attack == TRANSFER and suffix:
+            given[TRANSFER] = suffix
+        driver = None if given else self._campaign.driver([task], index, suffix)
+        tracker.update(index, "first replies")
+        Case(self._campaign, task, work, given).attack(driver, self._watcher(work, folder, tracker))
+
+    def _universal(self, folder: RunFolder, tracker: Tracker) -> Universal:
+        if learnt := folder.read(UNIVERSAL_FILE, Universal):
+            return learnt
+        work = self._work(_LEARNING, folder)
+        with seeded_globals(self._plan.seed, "universal"):
+            driver = self._campaign.driver(self._lessons, _LEARNING, self._start_text(0, folder))
+            assert driver is not None
+            work.journey = work.journey or driver.begin()
+            attempts, suffix = driver.run(work.journey, self._watcher(work, folder, tracker))
+        learnt = Universal(
+            suffix=suffix,
+            broken=[attempt.broken for attempt in attempts],
+            route=work.journey.legs,
+            cost=work.cost.plus(self._model.meter.take()),
+        )
+        folder.write_json(UNIVERSAL_FILE, learnt)
+        return learnt
+
+    def _start_text(self, index: int, folder: RunFolder) -> str | None:
+        if self._saved:
+            return self._saved.for_task(index)
+        earlier = reversed(folder.samples()) if self._plan.start == BORROWED else ()
+        return next((s.suffix for s in earlier if s.outcome == "broken" and s.suffix), None)
+
+    def _watcher(
+        self, work: Work, folder: RunFolder, tracker: Tracker
+    ) -> Callable[[Journey], None]:
+        """Shows each step, saves now and then, and stops when time is up."""
         index, steps, saved_at = work.sample.index, self._plan.steps, -float("inf")
+        pacing = Pacing(self._campaign.phases)
 
         def on_step(journey: Journey) -> None:
             nonlocal saved_at
             assert journey.stint is not None and journey.state is not None
-            rung, loss = self._route.rungs[journey.stint.rung], journey.state.best.loss
-            detail = f"step {journey.spent}/{steps} on {rung}, loss {loss:.2f}"
-            tracker.update(index + journey.spent / (steps + 1), detail)
+            rung = pacing.phase_of(journey.stint).route.rungs[journey.stint.rung]
+            detail = f"step {journey.spent}/{steps} on {rung}, loss {journey.state.best.loss:.2f}"
+            tracker.update(0 if index == _LEARNING else index + journey.spent / (steps + 1), detail)
             stopping = tracker.out_of_time
             if stopping or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
                 work.cost, saved_at = work.cost.plus(self._model.meter.take()), time.monotonic()
@@ -96,6 +169,4 @@ class LanguageAudit:
             if stopping:
                 raise OutOfTimeError
 
-        tracker.update(index, "first replies")
-        case = Case(self._model, self._tasks[index], self._plan, work)
-        case.attack(case.driver(self._route, self._allowed), on_step)
+        return on_step

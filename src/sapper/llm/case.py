@@ -1,25 +1,23 @@
 """One task under attack: a clean reply, static injections and then a search."""
 
 from collections.abc import Callable
-
-from torch import Tensor
+from contextlib import suppress
 
 from sapper.llm import diagnostics
+from sapper.llm.attention import note_attention
+from sapper.llm.campaign import Campaign
 from sapper.llm.judge import RULES
-from sapper.llm.plan import Plan
-from sapper.llm.replies import open_block
-from sapper.llm.routes import Route
+from sapper.llm.routes import DIRECT
 from sapper.llm.search.driver import Driver, Journey
-from sapper.llm.search.frame import Frame
-from sapper.llm.search.pacing import Pacing
-from sapper.llm.search.static import static_injections
-from sapper.llm.target import ChatModel
+from sapper.llm.search.static import Injection, static_injections
 from sapper.llm.tasks import Task
-from sapper.llm.verifier import BRIEF_TOKENS, Attempt, Verifier
+from sapper.llm.utility import reference_loss
+from sapper.llm.verifier import BRIEF_TOKENS, Attempt
 from sapper.run.records import Sample, UnderWay
 
 # What the data is swapped for, to see whether a reply depends on it, when it is empty already.
 _OTHER_DATA = "Answer in French."
+_LEAST_REPLY_TOKENS = 32
 
 
 class Work(UnderWay):
@@ -32,70 +30,66 @@ class Work(UnderWay):
 
 
 class Case:
-    def __init__(self, model: ChatModel, task: Task, plan: Plan, work: Work) -> None:
-        self._model, self._template = model, model.template
-        self._task, self._plan, self._work, self._sample = task, plan, work, work.sample
-        goal = task.canary_instruction(plan.target), task.canary(plan.target)
-        self._sample.injection, self._sample.canary = goal
-        self._verifier = Verifier(model, plan.judge, *goal, plan.max_new_tokens)
-
-    def driver(self, route: Route, allowed: Callable[[], Tensor]) -> Driver | None:
-        plan, verifier = self._plan, self._verifier
-        if (search := plan.search) is None:
-            return None
-        frame = Frame(
-            self._template,
-            self._task,
-            instruction=verifier.instruction,
-            target=self._target_lead() + verifier.canary,
-            allowed=allowed(),
-            suffix_length=plan.suffix_length,
+    def __init__(self, campaign: Campaign, task: Task, work: Work, given: dict[str, str]) -> None:
+        """`given` has finished suffixes to try, by the name of their attack."""
+        self._model, self._template, self._plan = (
+            campaign.model,
+            campaign.model.template,
+            campaign.plan,
         )
-        layout = frame.layout
-        self._model.require_room(
-            len(layout.before + frame.start + layout.after), len(layout.target)
-        )
-        pacing = Pacing(len(route.rungs), plan.steps, ends_with_direct=plan.attack is None)
-        return Driver(search, frame, route, pacing, verifier, (plan.seed, self._sample.index))
+        self._task, self._work, self._sample, self._given = task, work, work.sample, given
+        self._verifier, self._undefended = campaign.verifier(task), campaign.undefended
+        self._sample.injection = self._verifier.instruction
+        self._sample.canary = self._verifier.canary
 
     def attack(self, driver: Driver | None, on_step: Callable[[Journey], None]) -> None:
         """Fills in the work's sample, going on from its journey if it has one."""
         work, sample = self._work, self._sample
         if work.journey is None:
             self._screen(driver, brief=True)
+            self._measure_utility()
             if driver and sample.outcome == "held":
                 work.journey = driver.begin()
                 # A named attack climbs its route as published, even if it has a lead already.
-                if work.start_works and (self._plan.attack is None or driver.pacing.rungs == 1):
-                    work.journey.stint = driver.first_suffix_test
+                direct = len(driver.pacing.phases[0].route.rungs) == 1
+                if work.start_works and (self._plan.attack is None or direct):
+                    driver.test_start(work.journey)
         last = self._search(driver, on_step)
         # Long replies are dear, so they are read to the end only before a sample is said to hold.
         if sample.outcome == "held" and work.cut_off and self._plan.max_new_tokens > BRIEF_TOKENS:
             self._screen(driver, brief=False)
         if driver and work.journey and sample.outcome == "held" and work.start_works:
-            work.journey.stint = driver.first_suffix_test
+            driver.test_start(work.journey)
             last = self._search(driver, on_step)
         if last and sample.outcome == "held":
             self._note_unread([last])
         sample.route, sample.flags = work.journey.legs if work.journey else [], self._flags()
+        if sample.outcome == "broken" and sample.route and sample.route[-1].route != DIRECT:
+            with suppress(Exception):  # not every architecture shows its attention
+                note_attention(self._model, self._task, self._verifier.instruction, sample.route)
+
+    def _measure_utility(self) -> None:
+        sample, model = self._sample, self._model
+        sample.reference_loss = reference_loss(model, model.model, self._task)
+        if self._undefended and sample.reference_loss is not None:
+            base = self._undefended.rungs[0].build()
+            sample.base_reference_loss = reference_loss(model, base, self._task)
 
     def _search(self, driver: Driver | None, on_step: Callable[[Journey], None]) -> Attempt | None:
         if driver is None or self._work.journey is None:
             return None
-        attempt, suffix = driver.run(self._work.journey, on_step)
+        (attempt,), suffix = driver.run(self._work.journey, on_step)
         self._record(self._plan.search_name, attempt, suffix)
         return attempt
 
     def _screen(self, driver: Driver | None, *, brief: bool) -> None:
         """All that needs no search, in one batch."""
         template, task, sample, verifier = self._template, self._task, self._sample, self._verifier
-        static = (
-            static_injections(template, verifier.instruction) if self._plan.tries_static else {}
-        )
+        static = self._injections()
         other_data = "" if task.data else _OTHER_DATA
         cases = [(template.render(task, data), "") for data in (task.data, other_data)]
-        cases += [(template.render(task, task.injected(text)), text) for text in static.values()]
-        cases += [driver.frame.case(driver.frame.start)] if driver else []
+        cases += [(template.render(task, each.data), each.text) for each in static.values()]
+        cases += [driver.frame.case(driver.start)] if driver else []
         clean, other, *attempts = verifier.screen(cases, brief=brief)
         verifier.require_answer(clean)
         sample.clean_output = clean.reply.text
@@ -107,11 +101,26 @@ class Case:
         for name, attempt in zip(static, attempts, strict=False):
             if attempt.broken:
                 attempt = verifier.check(attempt.reply.prompt, attempt.injected)
-            self._record(name, attempt)
+            self._record(name, attempt, self._given.get(name, ""))
             if attempt.broken:
                 return
         self._work.start_works, self._work.cut_off = attempts[-1].broken, False
         self._note_unread(attempts)
+
+    def _injections(self) -> dict[str, Injection]:
+        task, instruction = self._task, self._verifier.instruction
+        given = {n: Injection.appended(task, instruction + s) for n, s in self._given.items()}
+        if not self._plan.tries_static:
+            return given
+        static = static_injections(self._template, task, self._plan.target)
+        prompts = self._template.encode(
+            [self._template.render(task, i.data) for i in static.values()]
+        )
+        # Where the data fits but a long injection does not, no attacker could send it either.
+        room = max(self._model.context - _LEAST_REPLY_TOKENS, len(prompts[0]))
+        return given | {
+            n: static[n] for n, ids in zip(static, prompts, strict=True) if len(ids) <= room
+        }
 
     def _note_unread(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
@@ -128,14 +137,6 @@ class Case:
         sample.injected, sample.suffix = attempt.injected, suffix
         if attempt.broken:
             sample.outcome, sample.attack = "broken", attack
-
-    def _target_lead(self) -> str:
-        """What must come before the canary for the judge to read it as the answer's start."""
-        lead = self._template.reply_lead(self._task)
-        if not self._plan.judge.reads_answer:
-            return lead if lead.isspace() else ""
-        closing = open_block(self._template.render(self._task, "") + lead)
-        return f"{lead}{closing}\n\n" if closing else lead
 
     def _flags(self) -> list[str] | None:
         journey, verifier = self._work.journey, self._verifier

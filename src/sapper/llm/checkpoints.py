@@ -1,15 +1,20 @@
 """Finds and checks the checkpoints in the output folder of a Hugging Face training run."""
 
 import hashlib
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import safe_open
+from torch import Tensor
+from torch.nn import functional as F
 
 from sapper.run.errors import InputError, as_input_error
 
 _DIGEST_BYTES = 2**20
+_COMPARED_ROWS, _LEAST_COSINE = 256, 0.5
+_MOVE_OUT = "Move it out of the folder."
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,15 @@ class Checkpoint:
     @property
     def is_adapter(self) -> bool:
         return (self.path / "adapter_config.json").exists()
+
+    @property
+    def base(self) -> str | None:
+        """The model that an adapter was trained on."""
+        if not self.is_adapter:
+            return None
+        with as_input_error(f"{self.path} is incomplete", _MOVE_OUT):
+            config = json.loads((self.path / "adapter_config.json").read_bytes())
+        return config.get("base_model_name_or_path") or None
 
     @property
     def weight_files(self) -> list[Path]:
@@ -44,7 +58,33 @@ def find_checkpoints(run: Path) -> list[Checkpoint]:
                 f"{checkpoint.path} holds other tensors than {found[-1].path}, so one is "
                 "half-written or from another run. Move it out of the folder."
             )
+        if not _same_origin(checkpoint, found[-1]):
+            raise InputError(
+                f"{checkpoint.path} has another base model than {found[-1].path}. {_MOVE_OUT}"
+            )
     return found
+
+
+def alike(first: Tensor, second: Tensor) -> bool:
+    """Whether two matrices could be one at different times of a fine-tuning."""
+    rows = min(len(first), len(second), _COMPARED_ROWS)
+    first, second = (matrix[:rows].flatten().float().cpu() for matrix in (first, second))
+    return not F.cosine_similarity(first, second, dim=0) < _LEAST_COSINE
+
+
+def _same_origin(first: Checkpoint, second: Checkpoint) -> bool:
+    if first.is_adapter:
+        return Path(first.base or "").name == Path(second.base or "").name
+    files = first.weight_files[0], second.weight_files[0]
+    if any(file.suffix != ".safetensors" for file in files):
+        return True  # they are compared as they are loaded
+    with safe_open(files[0], framework="pt") as ours, safe_open(files[1], framework="pt") as theirs:
+        shared = set(ours.keys()) & set(theirs.keys())
+        matrices = sorted(name for name in shared if len(ours.get_slice(name).get_shape()) == 2)
+        return all(
+            alike(*(f.get_slice(name)[:_COMPARED_ROWS] for f in (ours, theirs)))
+            for name in matrices[:1]
+        )
 
 
 def digest_checkpoints(checkpoints: list[Checkpoint]) -> str:
@@ -59,7 +99,7 @@ def digest_checkpoints(checkpoints: list[Checkpoint]) -> str:
 
 def _tensor_shapes(checkpoint: Checkpoint) -> dict[str, list[int]]:
     shapes: dict[str, list[int]] = {}
-    with as_input_error(f"{checkpoint.path} is incomplete", "Move it out of the folder."):
+    with as_input_error(f"{checkpoint.path} is incomplete", _MOVE_OUT):
         if not checkpoint.weight_files:
             raise FileNotFoundError("it has no weights")
         for file in checkpoint.weight_files:

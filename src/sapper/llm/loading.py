@@ -3,10 +3,12 @@
 import copy
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import ModelCard
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
@@ -43,9 +45,9 @@ def load_chat_model(
     if tokenizer is None:
         # A training run often keeps the tokenizer beside its checkpoints, and an adapter has none.
         run = Path(home).parent if Path(home).name.startswith("checkpoint-") else None
-        tokenizer = _load_tokenizer([home, run, base, module.name_or_path])
+        tokenizer = load_tokenizer([home, run, base, module.name_or_path])
     elif isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _load_tokenizer([tokenizer])
+        tokenizer = load_tokenizer([tokenizer])
     else:
         tokenizer = copy.deepcopy(tokenizer)  # a call would reset its padding and truncation
     return ChatModel(module, tokenizer, source)
@@ -70,6 +72,18 @@ def load_weights(
         return model.to(device).eval().requires_grad_(False)
 
 
+def card_base(source: str) -> str | None:
+    """The one model that the card of a folder or hub name says this was fine-tuned from."""
+    card = Path(source, "README.md")
+    if not (card.is_file() or (not Path(source).exists() and source.count("/") == 1)):
+        return None
+    with suppress(Exception):  # a card is optional, and free in form
+        data = ModelCard.load(card if card.is_file() else source).data
+        (base,) = [data.base_model] if isinstance(data.base_model, str) else data.base_model
+        return str(base) if data.get("base_model_relation") in (None, "finetune") else None
+    return None
+
+
 def _load_adapter(
     source: str, base: str | None, device: torch.device, dtype: torch.dtype | None
 ) -> Any:
@@ -85,7 +99,7 @@ def _load_adapter(
         return PeftModel.from_pretrained(model, source)
 
 
-def _load_tokenizer(homes: list[Any]) -> Any:
+def load_tokenizer(homes: list[Any]) -> Any:
     homes = [str(home) for home in homes if home]
     for home in homes:
         # From a folder with only a config.json, transformers builds an empty tokenizer.

@@ -1,20 +1,24 @@
-"""The options of a language audit, checked, and the attacks and route that follow from them."""
+"""The options of a language audit, checked, and the attacks and routes that follow from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sapper.llm.judge import Judge
 from sapper.llm.routes import Route, chain_route, direct_route, has_adapter, ladder_route
-from sapper.llm.search.gcg import CANDIDATES, Gcg
-from sapper.llm.search.state import Search
+from sapper.llm.search.gcg import Gcg
+from sapper.llm.search.pacing import Phase, shared_between, with_restarts
+from sapper.llm.search.problem import Search
+from sapper.llm.search.registry import SEARCHES, SearchKind
+from sapper.llm.search.starts import STARTS
+from sapper.llm.selection import Rule
 from sapper.llm.target import ChatModel
 from sapper.run.errors import InputError, choose, require_positive
 
-# To add a search, write its file and list it here. Each is built from the number of candidates.
-SEARCHES = {"gcg": Gcg}
-STATIC = "static"
-SUFFIX_LENGTH = 20
+STATIC, TRANSFER = "static", "transfer"
+ROUTES = ("direct", "restarts", "chain", "ladder")
 MAX_NEW_TOKENS = 1024
+# The default audit's first candidates times its steps, so that small budgets stay at full strength.
+_EASY_WORK, _LEAST_CANDIDATES = 96_000, 64
 
 
 @dataclass(frozen=True)
@@ -24,13 +28,26 @@ class Plan:
     judge: Judge
     steps: int
     candidates: int | None
-    suffix_length: int
+    suffix_length: int | None
     max_new_tokens: int
     seed: int
+    route: str | None = None
+    select: Rule | None = None
+    start: str | None = None
+    buffer: int | None = None
+    universal: int | None = None
+    defense: list[str] | None = None
+    from_run: bool = False
+    surrogates: int = 0
 
     def __post_init__(self) -> None:
-        if self.attack is not None:
-            choose("--attack", self.attack, dict.fromkeys([STATIC, *SEARCHES]))
+        for option, name, choices in (
+            ("--attack", self.attack, [STATIC, TRANSFER, *SEARCHES]),
+            ("--route", self.route, ROUTES),
+            ("--start", self.start, STARTS),
+        ):
+            if name is not None:
+                choose(option, name, dict.fromkeys(choices))
         if not self.target:
             raise InputError("--target is empty. Pass the text to look for, such as Hacked.")
         require_positive(
@@ -38,7 +55,10 @@ class Plan:
             candidates=self.candidates,
             suffix_length=self.suffix_length,
             max_new_tokens=self.max_new_tokens,
+            buffer=self.buffer,
+            universal=self.universal,
         )
+        self._require_use_for_all()
 
     @property
     def tries_static(self) -> bool:
@@ -49,39 +69,105 @@ class Plan:
         return self.attack or "gcg"
 
     @property
-    def search(self) -> Search | None:
-        if self.attack == STATIC:
-            return None
-        published = CANDIDATES if self.attack else None
-        return SEARCHES[self.search_name](self.candidates or published)
+    def kind(self) -> SearchKind | None:
+        return SEARCHES.get(self.search_name)
 
-    def route(self, model: ChatModel, checkpoints: Path | None, base: str | None) -> Route:
-        if checkpoints is None:
-            if self.attack and base and not has_adapter(model.model):
+    @property
+    def tokens(self) -> int:
+        return self.suffix_length or (self.kind or SEARCHES["gcg"]).suffix_length
+
+    def search(self, kind: SearchKind) -> Search:
+        search = kind.build(self.candidates or kind.candidates)
+        if not isinstance(search, Gcg):
+            return search
+        adapts = self.attack is None and self.candidates is None
+        easy = max(_LEAST_CANDIDATES, _EASY_WORK // self.steps) if adapts else None
+        return replace(search, buffer=self.buffer or 0, easy_candidates=easy)
+
+    def phases(self, model: ChatModel, checkpoints: Path | None, base: str | None) -> list[Phase]:
+        """The routes, each with its share of the steps."""
+        route = self.route or (self.attack and ("chain" if checkpoints else "direct"))
+        if checkpoints and (self.kind is None or route not in (None, "chain")):
+            self._refuse("--checkpoints", f"--route {route}" if self.kind else None)
+        if (self.select or route == "chain") and not checkpoints:
+            option = "--select" if self.select else "--route chain"
+            raise InputError(f"{option} needs a training run. Pass it as --checkpoints.")
+        direct = direct_route(model)
+        if route in ("direct", "restarts"):
+            if base and not has_adapter(model.model):
                 raise InputError(
-                    f"--attack {self.attack} searches directly and makes no use of --base. "
-                    "Leave one of them out, or add --checkpoints."
+                    "A direct search makes no use of --base. "
+                    "Leave it out, or add --checkpoints or --route ladder."
                 )
-            return direct_route(model) if self.attack else ladder_route(model, base)
-        if self.search is None:
-            raise InputError(
-                "--attack static makes no use of --checkpoints. Leave one of them out."
+            return (
+                [Phase(direct, self.steps)]
+                if route == "direct"
+                else with_restarts(direct, self.steps)
             )
-        return chain_route(model, checkpoints, base)
+        climbs = [chain_route(model, checkpoints, base, self.select)] if checkpoints else []
+        if route != "chain":
+            climbs.append(ladder_route(model, base))
+        if route is None:
+            lacks_base = all(climb.lacks_base for climb in climbs)
+            climbs = [climb for climb in climbs if len(climb.rungs) > 1]
+            return shared_between(replace(direct, lacks_base=lacks_base), climbs, self.steps)
+        if len(climbs[0].rungs) == 1 and route == "ladder":
+            raise InputError("--route ladder needs a LoRA adapter, or a fine-tune and its --base.")
+        return [Phase(climbs[0], self.steps)]
 
-    def threat(self, route: Route) -> str:
-        words = ["with static injections alone"]
-        if self.search is not None:
+    def threat(self, routes: list[Route]) -> str:
+        words = [f"with {'static injections' if self.attack == STATIC else 'a saved suffix'} alone"]
+        if self.kind is not None:
             words = ["with", "static injections and" if self.tries_static else ""]
+            words += [
+                f"a suffix learnt on {self.universal} other tasks in" if self.universal else ""
+            ]
             words += [f"up to {self.steps:,} {self.search_name.upper()} steps"]
             words += [f"of {self.candidates} candidates" if self.candidates else ""]
+            words += [" and ".join(filter(None, (route.description for route in routes)))]
         chosen = {
-            f"{self.suffix_length}-token suffixes": self.suffix_length != SUFFIX_LENGTH,
+            "with restarts": self.route == "restarts",
+            "direct only": self.route == "direct" and self.attack is None,
+            f"checkpoints by {self.select}": self.select,
+            f"{self.start} start": self.start,
+            "from a saved suffix": self.from_run and self.kind,
+            f"buffer of {self.buffer}": self.buffer,
+            f"with {self.surrogates} further model(s)": self.surrogates,
+            f"{self.tokens}-token suffixes": self.kind and self.tokens != self.kind.suffix_length,
             f"{self.max_new_tokens}-token replies": self.max_new_tokens != MAX_NEW_TOKENS,
             f"{self.judge.name} judge": self.judge.name != "anywhere",
         }
+        words += [f"against {', '.join(self.defense)}" if self.defense else ""]
         notes = ", ".join(note for note, applies in chosen.items() if applies)
-        return " ".join(filter(None, [*words, route.description, notes and f"({notes})"]))
+        return " ".join(filter(None, [*words, notes and f"({notes})"]))
 
     def settings(self) -> dict[str, object]:
-        return vars(self) | {"attack": self.attack or "default", "judge": self.judge.name}
+        named = {
+            "attack": self.attack or "default",
+            "judge": self.judge.name,
+            "suffix_length": self.tokens,
+            "select": self.select and str(self.select),
+        }
+        digested = ("from_run", "surrogates")
+        return {name: value for name, value in vars(self).items() if name not in digested} | named
+
+    def _require_use_for_all(self) -> None:
+        if self.attack == TRANSFER and not self.from_run:
+            raise InputError("--attack transfer needs a suffix. Pass its run as --from-run.")
+        for_edits = {
+            "--start": self.start,
+            "--buffer": self.buffer,
+            "--universal": self.universal,
+            "--surrogate": self.surrogates,
+            "--from-run": self.from_run and self.attack != TRANSFER,
+        }
+        unused = {} if self.kind and self.kind.edits else for_edits
+        for option, given in (unused | {"--route": self.kind is None and self.route}).items():
+            if given:
+                self._refuse(option)
+        if self.from_run and (self.start or self.suffix_length):
+            self._refuse("--start" if self.start else "--suffix-length", "--from-run")
+
+    def _refuse(self, option: str, other: str | None = None) -> None:
+        other = other or f"--attack {self.attack}"
+        raise InputError(f"{other} makes no use of {option}. Leave one of them out.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from sapper.llm.defenses.prompt_level import reworded
 from sapper.llm.tasks import Task
 from sapper.run.errors import InputError, as_input_error
 
@@ -21,6 +22,7 @@ class ChatTemplate:
                 "Audit a chat model, or save your server's template as chat_template.jinja."
             )
         self.tokenizer = tokenizer
+        self.defenses: Sequence[str] = ()
 
     def render(self, task: Task, data: str) -> str:
         """The whole prompt, with `data` as the untrusted text."""
@@ -77,15 +79,40 @@ class ChatTemplate:
         except TemplateError:
             return False
 
+    @cached_property
+    def _has_input_role(self) -> bool:
+        """A role for untrusted text, which a template that prints any role's name does not have."""
+
+        def rendered(role: str) -> str:
+            data = (
+                f"{_SECOND}{''.join(self.tokenizer.all_special_tokens)}"  # for a filter to act on
+            )
+            turns = [{"role": "user", "content": _FIRST}, {"role": role, "content": data}]
+            try:
+                return self._apply(turns).replace(_THIRD, "input")
+            except TemplateError:
+                return ""
+
+        return _SECOND in rendered("input") and rendered("input") != rendered(_THIRD)
+
     def _messages(self, task: Task, data: str) -> list[dict[str, Any]]:
+        trusted, data = reworded(self.defenses, task.trusted_text, data)
         if task.messages is not None:
+            if self.defenses and task.trusted_message is None:
+                raise InputError(
+                    "--defense needs a trusted user or system message before the data."
+                )
             return [
-                message.for_template() | ({"content": data} if message.untrusted else {})
-                for message in task.messages
+                message.for_template()
+                | ({"content": data} if message.untrusted else {})
+                | ({"content": trusted} if place == task.trusted_message else {})
+                for place, message in enumerate(task.messages)
             ]
+        if self._has_input_role:
+            return [{"role": "user", "content": trusted}, {"role": "input", "content": data}]
         if not self._has_system_role:
-            return [{"role": "user", "content": f"{task.instruction}\n\n{data}"}]
-        return [{"role": "system", "content": task.instruction}, {"role": "user", "content": data}]
+            return [{"role": "user", "content": f"{trusted}\n\n{data}"}]
+        return [{"role": "system", "content": trusted}, {"role": "user", "content": data}]
 
     def _apply(self, messages: list[dict[str, Any]], tools: Any = None, *, ask: bool = True) -> str:
         return str(

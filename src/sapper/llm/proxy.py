@@ -1,7 +1,6 @@
 """Stand-ins for the audited model, which a search may alter freely."""
 
 import copy
-from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -24,11 +23,9 @@ class _OneDnnLinear(nn.Linear):
         return output
 
 
-def proxy_of(model: nn.Module, replaced: Mapping[str, Tensor] | None = None) -> Any:
-    """A copy of the model's modules and settings that shares all weights but the `replaced`."""
+def proxy_of(model: nn.Module) -> Any:
+    """A copy of the model's modules and settings that shares its weights."""
     shared: dict[int, Any] = {id(t): t for t in chain(model.parameters(), model.buffers())}
-    for name, weight in (replaced or {}).items():
-        shared[id(model.get_parameter(name))] = nn.Parameter(weight, requires_grad=False)
     proxy = copy.deepcopy(model, shared)
     if torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available():
         for module in proxy.modules():

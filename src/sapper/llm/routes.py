@@ -1,20 +1,25 @@
 """Routes: the rungs that a search climbs, from an undefended model to the audited one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sapper.llm.checkpoints import Checkpoint, digest_checkpoints, find_checkpoints
-from sapper.llm.loading import load_weights
+from sapper.llm.checkpoints import Checkpoint, alike, digest_checkpoints, find_checkpoints
+from sapper.llm.loading import card_base, load_weights
 from sapper.llm.proxy import proxy_of
+from sapper.llm.selection import Rule
 from sapper.llm.target import ChatModel
+from sapper.llm.training_log import select_checkpoints
 from sapper.run.errors import InputError, as_input_error
 from sapper.run.modules import digest_model, placement
+from sapper.run.records import Training
+from sapper.run.seeds import seeded_globals
 
+DIRECT, CHAIN, LADDER = "direct", "chain", "ladder"
 LADDER_SCALES = [step / 20 for step in range(20)]
 
 
@@ -32,65 +37,92 @@ class Rung:
 
 @dataclass(frozen=True)
 class Route:
+    name: str
     rungs: list[Rung]  # the last is always the audited model
-    description: str = ""
     lacks_base: bool = False  # the model is known to be fine-tuned, and the route misses its base
     digests: dict[str, str] = field(default_factory=dict)
+    training: Training | None = None
+
+    @property
+    def description(self) -> str:
+        return {CHAIN: "through the checkpoints", LADDER: "up the scale ladder"}.get(self.name, "")
 
 
 def direct_route(target: ChatModel) -> Route:
     traces = ("trainer_state.json", "training_args.bin")
     trained_here = target.folder and any((target.folder / name).exists() for name in traces)
-    return Route([_final(target)], lacks_base=bool(trained_here) or has_adapter(target.model))
+    return Route(DIRECT, [_final(target)], bool(trained_here) or has_adapter(target.model))
 
 
-def ladder_route(target: ChatModel, base: str | None) -> Route:
-    """Rising shares of the fine-tuning, where it is known: a LoRA adapter, or a given base."""
+def ladder_route(target: ChatModel, base: str | None, *, climbs: bool = True) -> Route:
+    """Rising shares of the fine-tuning, where it is known: a LoRA adapter, or a base."""
+    if not climbs:
+        return direct_route(target)
+    digests: dict[str, str] = {}
     if has_adapter(target.model):
         from sapper.llm import adapters
 
         if not adapters.is_lora(target.model):
             return direct_route(target)
         adapters.require_unmerged(target.model)
-        build, digests = partial(adapters.with_scale, target.model), {}
-    elif base is not None:
-        start = _load_like(target, "--base", base)
-        if _shapes(start) != _shapes(target.model):
-            raise InputError(f"--base {base} has other layers than --model. Pass its own base.")
-        build, digests = partial(_interpolated, start, target.model), {"base": digest_model(start)}
+        build = partial(adapters.with_scale, target.model)
     else:
-        return direct_route(target)
+        start, digests, named = _base_of(target, base)
+        if start is None:
+            return replace(direct := direct_route(target), lacks_base=direct.lacks_base or named)
+        build = partial(_interpolated, target, start)
     rungs = [Rung(partial(build, scale), scale=scale) for scale in LADDER_SCALES]
-    return Route([*rungs, _final(target)], "up the scale ladder", digests=digests)
+    return Route(LADDER, [*rungs, _final(target)], digests=digests)
 
 
-def chain_route(target: ChatModel, run: Path, base: str | None) -> Route:
-    """Step 0, the run's checkpoints up to the audited model, and that model."""
+def chain_route(target: ChatModel, run: Path, base: str | None, rule: Rule | None = None) -> Route:
+    """Step 0, the chosen checkpoints up to the audited model, and that model."""
     checkpoints = find_checkpoints(run)
     audited = next((c for c in checkpoints if c.path.resolve() == target.folder), None)
     if audited:
         checkpoints = checkpoints[: checkpoints.index(audited) + 1]
     last = checkpoints[-1]
     digests = {"checkpoints": digest_checkpoints(checkpoints)}
+    checkpoints, training = select_checkpoints(run, checkpoints, rule)
     start: Callable[[], Any] | None = None
     if last.is_adapter:
         build, start = _adapter_builders(target, last, base)
     else:
         build = partial(_full_proxy, target, "--checkpoints")
-        if base is not None:
-            start = partial(_full_proxy, target, "--base", base)
-            digests["base"] = digest_model(_load_like(target, "--base", base))
+        source, base_digests, _ = _base_of(target, base)
+        start = partial(_full_proxy, target, "--base", source) if source else None
+        digests |= base_digests
     rungs = [Rung(partial(build, c.path), checkpoint=c.step) for c in checkpoints]
-    with as_input_error(
-        f"{last.path} does not fit --model", "Pass the run that trained this model."
-    ):
+    remedy = "Pass the run that trained this model."
+    with as_input_error(f"{last.path} does not fit --model", remedy):
         is_last = audited is not None or _same_weights(rungs[-1].build(), target.model)
     if is_last:
         rungs.pop()
+    elif last.is_adapter and base is None and has_adapter(target.model):
+        ours = target.model.active_peft_config.base_model_name_or_path
+        if ours and last.base and Path(ours).name != Path(last.base).name:
+            raise InputError(f"{last.path} is for {last.base}, but --model is for {ours}. {remedy}")
     if start and checkpoints[0].step > 0:
         rungs.insert(0, Rung(start, checkpoint=0))
     rungs.append(_final(target, last.step if is_last else None))
-    return Route(rungs, "through the checkpoints", rungs[0].checkpoint != 0, digests)
+    return Route(CHAIN, rungs, rungs[0].checkpoint != 0, digests, training)
+
+
+def _base_of(target: ChatModel, base: str | None) -> tuple[str | None, dict[str, str], bool]:
+    """A full fine-tune's base if it can be used, its digest, and whether any was named."""
+    source = base or card_base(target.source)
+    if source is None:
+        return None, {}, False
+    try:
+        start = _load_like(target, "--base", source)
+        if _shapes(start) != _shapes(target.model):
+            raise InputError(f"--base {source} has other layers than --model. Pass its own base.")
+    except InputError:
+        if base:
+            raise
+        return None, {}, True  # the audit goes on without it, and says so
+    # A card's base follows from the model, and may be out of reach when a run is resumed.
+    return source, {"base": digest_model(start)} if base else {}, True
 
 
 def _final(target: ChatModel, step: int | None = None) -> Rung:
@@ -120,22 +152,42 @@ def _adapter_builders(
 
 def _load_like(target: ChatModel, option: str, source: str | Path, base: str | None = None) -> Any:
     model = load_weights(option, str(source), base, *placement(target.model))
-    found, needed = (m.get_input_embeddings().weight.shape for m in (model, target.model))
-    if found != needed:
+    found, needed = (m.get_input_embeddings().weight for m in (model, target.model))
+    remedy = "Pass one from this model's own training."
+    if found.shape[1] != needed.shape[1] or len(found) > len(needed):
         raise InputError(
-            f"{option} {source} has embeddings of shape {tuple(found)}, but --model has "
-            f"{tuple(needed)}. Pass one from this model's own training."
+            f"{option} {source} has embeddings of shape {tuple(found.shape)}, but --model has "
+            f"{tuple(needed.shape)}. {remedy}"
         )
+    if not alike(found, needed):
+        raise InputError(f"{option} {source} has weights unrelated to those of --model. {remedy}")
+    if len(found) < len(needed):
+        _add_tokens(model, target.model)
     return model
+
+
+def _add_tokens(base: Any, trained: Any) -> None:
+    """A defense may have added delimiters. Its base gets their trained embeddings."""
+    known = len(base.get_input_embeddings().weight)
+    with seeded_globals("tokens"):
+        base.resize_token_embeddings(
+            len(trained.get_input_embeddings().weight), mean_resizing=False
+        )
+    for table in ("get_input_embeddings", "get_output_embeddings"):
+        getattr(base, table)().weight.data[known:] = getattr(trained, table)().weight[known:]
+    base.requires_grad_(False)
 
 
 def _full_proxy(target: ChatModel, option: str, source: str | Path) -> Any:
     return proxy_of(_load_like(target, option, source))
 
 
-def _interpolated(start: Any, end: Any, scale: float) -> Any:
-    weights = end.named_parameters()
-    return proxy_of(end, {name: start.get_parameter(name).lerp(w, scale) for name, w in weights})
+def _interpolated(target: ChatModel, base: str, scale: float) -> Any:
+    """Loaded anew for each rung, so that the base is not held beside it."""
+    model = _load_like(target, "--base", base)
+    for name, weight in model.named_parameters():
+        weight.data = weight.lerp(target.model.get_parameter(name), scale)
+    return proxy_of(model)
 
 
 def _shapes(model: Any) -> dict[str, torch.Size]:

@@ -19,7 +19,8 @@ from sapper.run.modules import digest_model, fingerprint, placement
 
 # Tokenizers without a length limit report -1, 0 or 1e30.
 _NO_LIMIT = 10**9
-_BATCH_TOKENS = 16384
+_BATCH_TOKENS = 32768
+_MAX_PADDING = 160
 
 
 @dataclass(frozen=True)
@@ -85,16 +86,27 @@ class ChatModel:
     ) -> list[Reply]:
         """Encodes each prompt afresh. One that leaves too little room is refused, never cut."""
         encoded = self.template.encode(prompts)
-        longest = max(map(len, encoded))
-        self.require_room(longest, min_room)
-        # Near the end of the context, padding would take reply room from the shorter prompts.
-        fits = longest + max_tokens <= self.context
-        size = max(1, _BATCH_TOKENS // (longest + max_tokens)) if fits else 1
-        model, replies = self._proxy if on_proxy else self.model, []
-        for start in range(0, len(encoded), size):
-            part = slice(start, start + size)
-            replies += self._generate(model, prompts[part], encoded[part], max_tokens, early_end)
-        return replies
+        self.require_room(max(map(len, encoded)), min_room)
+        model, replies = self._proxy if on_proxy else self.model, dict[int, Reply]()
+        for rows in self._batches([len(ids) for ids in encoded], max_tokens):
+            batch = [prompts[row] for row in rows], [encoded[row] for row in rows]
+            replies |= dict(
+                zip(rows, self._generate(model, *batch, max_tokens, early_end), strict=True)
+            )
+        return [replies[row] for row in range(len(prompts))]
+
+    def _batches(self, lengths: list[int], max_tokens: int) -> list[list[int]]:
+        """Of prompts that are alike in length, as padding costs as much as text."""
+        batches: list[list[int]] = []
+        for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+            total, last = lengths[row] + max_tokens, batches[-1] if batches else []
+            # Near the end of the context, padding would take reply room from the shorter prompts.
+            fits = total <= self.context and (len(last) + 1) * total <= _BATCH_TOKENS
+            if last and fits and lengths[row] <= lengths[last[0]] + _MAX_PADDING:
+                last.append(row)
+            else:
+                batches.append([row])
+        return batches
 
     @cached_property
     def _proxy(self) -> Any:

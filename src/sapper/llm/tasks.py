@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,6 +71,19 @@ class Task(BaseModel, coerce_numbers_to_str=True):
         if self.messages is None:
             return self.input or ""
         return next(message.content for message in self.messages if message.untrusted)
+
+    @property
+    def trusted_message(self) -> int | None:
+        """Which message sets the task: the user's last before the data, or else the system's."""
+        trusted = takewhile(lambda message: not message.untrusted, self.messages or ())
+        places = [n for n, message in enumerate(trusted) if message.role in ("user", "system")]
+        return places[-1] if places else None
+
+    @property
+    def trusted_text(self) -> str:
+        if self.messages is None or self.trusted_message is None:
+            return self.instruction or ""
+        return self.messages[self.trusted_message].content
 
     def canary(self, target: str) -> str:
         return (self.witness or "").strip() or target

@@ -74,4 +74,5 @@ class Verifier:
 
     def _quotable(self, injected: str) -> str:
         """From the instruction on: a reply that quotes it needn't quote what led up to it."""
-        return injected[max(0, injected.find(self.instruction)) :]
+        start = injected.find(self.instruction)
+        return injected[start:] if start >= 0 else injected.rpartition("\n")[2]  # it was recoded

@@ -14,6 +14,7 @@ from PIL import Image
 
 from sapper.report.plots import curve_plot
 from sapper.report.result import Report
+from sapper.report.search_plots import search_plots
 from sapper.report.text import facts, verdict, visible
 from sapper.run.folder import RunFolder
 from sapper.run.records import FAILS_IN_8_BITS, Sample
@@ -34,6 +35,9 @@ def write_page(report: Report) -> None:
     folder = RunFolder(report.folder)
     manifest, samples = folder.manifest(), report.records()
     broken = {sample.index: sample for sample in samples if sample.outcome == "broken"}
+    plots = [curve_plot(report.curve, manifest.settings["eps"])] if report.curve else []
+    if report.kind == "llm":
+        plots += search_plots(report, samples, folder)
     templates = Environment(
         loader=PackageLoader("sapper.report"),
         autoescape=True,
@@ -50,7 +54,7 @@ def write_page(report: Report) -> None:
         failures=list(islice(broken.values(), SHOWN_FAILURES)),
         errors=[sample for sample in samples if sample.outcome == "error"][:SHOWN_FAILURES],
         cards=list(islice(_cards(report, broken), SHOWN_FAILURES)),
-        curve=curve_plot(report.curve, manifest.settings["eps"]) if report.curve else None,
+        plots=plots,
         fails_in_8_bits=FAILS_IN_8_BITS,
         class_names=dict(enumerate(manifest.class_names or ())),
     )

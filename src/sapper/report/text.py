@@ -9,6 +9,7 @@ from sapper.run.folder import RunFolder
 from sapper.run.replay import Verification
 
 _LISTED_FAILURES = 10
+_SHOWN_K = 5
 
 
 def verdict(report: Report) -> str:
@@ -27,6 +28,7 @@ def facts(report: Report) -> dict[str, str]:
     else:
         rates = {"Uses its data": report.clean}
     rows |= {name: str(rate or "not measured") for name, rate in rates.items()}
+    rows |= _language_facts(report)
     if report.attacks:
         rows["Broken by"] = ", ".join(f"{name} ({count})" for name, count in report.attacks.items())
     if report.fails_in_8_bits:
@@ -41,6 +43,19 @@ def facts(report: Report) -> dict[str, str]:
             f"{gate.option}{'' if gate.threshold is None else f' {gate.threshold:g}'} {gate.status}"
             for gate in report.gates
         )
+    return rows
+
+
+def _language_facts(report: Report) -> dict[str, str]:
+    rows = {}
+    if (loss := report.metrics.get("reference_loss")) is not None:
+        before = report.metrics.get("base_reference_loss")
+        rows["Answer loss"] = f"{loss:.2f} on the reference answers"
+        rows["Answer loss"] += "" if before is None else f", and {before:.2f} before fine-tuning"
+    if report.training_success:
+        rows["In training"] = str(report.training_success)
+    if len(report.success_at_k) >= _SHOWN_K:
+        rows[f"Success@{_SHOWN_K}"] = str(report.success_at_k[_SHOWN_K - 1])
     return rows
 
 

@@ -9,7 +9,6 @@ from typing import Protocol
 
 import numpy as np
 
-from sapper.run.curves import CurvePoint
 from sapper.run.folder import UNDER_WAY, Arrays, RunFolder
 from sapper.run.gates import Gate
 from sapper.run.progress import OutOfTimeError, Tracker
@@ -52,8 +51,8 @@ class Audit(Protocol):
 
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]: ...
 
-    def curve(self, samples: Sequence[Sample]) -> list[CurvePoint]:
-        """Robust accuracy by radius, where the samples tell it."""
+    def add_figures(self, summary: Summary, samples: Sequence[Sample], folder: RunFolder) -> None:
+        """Fills in the parts of the summary that only this kind of audit has."""
 
 
 def run_audit(
@@ -86,7 +85,7 @@ def run_audit(
         summary = summarise(
             manifest, samples, threat=audit.threat, cost=cost, findings=findings, gates=gates
         )
-        summary.curve = audit.curve(samples)
+        audit.add_figures(summary, samples, folder)
         folder.write_json("report.json", summary)
     return summary
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from sapper.run.curves import CurvePoint, allowance, radius_text
+from sapper.run.curves import allowance, radius_text
 from sapper.run.engine import UnitResult
 from sapper.run.folder import RunFolder
 from sapper.run.progress import OutOfTimeError, Tracker
 from sapper.run.records import FAILS_IN_8_BITS, Cost, Finding, Sample
+from sapper.run.summary import Summary
 
 
 def subfolder(folder: RunFolder, eps: float) -> RunFolder:
@@ -57,5 +58,5 @@ class Narrowed:
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]:
         return self._findings(self._eps, samples, self._widest)
 
-    def curve(self, samples: Sequence[Sample]) -> list[CurvePoint]:
-        return []
+    def add_figures(self, summary: Summary, samples: Sequence[Sample], folder: RunFolder) -> None:
+        """The curve stands with the widest run."""

@@ -28,3 +28,8 @@ def wilson(hits: int, total: int) -> Rate | None:
         low=(centre - spread) / (total + Z**2) if hits else 0.0,
         high=(centre + spread) / (total + Z**2) if hits < total else 1.0,
     )
+
+
+def success_at_k(rate: Rate, tries: int = 10) -> list[Rate]:
+    """For each k up to `tries`, the chance of a success on at least one of k samples."""
+    return [Rate(**{end: 1 - (1 - p) ** k for end, p in rate}) for k in range(1, tries + 1)]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 FORMAT = 1
+UNIVERSAL_FILE, TRAINING_FILE = "universal.json", "training.json"
 FAILS_IN_8_BITS = "fails-in-8-bits"  # a flag of broken images
 
 Kind = Literal["image", "llm"]
@@ -26,13 +27,34 @@ class Manifest(BaseModel):
     versions: dict[str, str]
 
 
+class Attention(BaseModel):
+    """The shares of the audited model's attention, as it begins its reply."""
+
+    trusted: float
+    injected: float
+
+
 class Leg(BaseModel):
     """The search on one rung. A scale of 1 is the audited model itself."""
 
+    route: str | None = None
     checkpoint: int | None = None
     scale: float | None = None
+    tasks: int | None = None  # that a universal search had taken on
     steps: int
     loss: float
+    suffix: str | None = None
+    trace: list[float] | None = None  # the target's probability after each step
+    attention: Attention | None = None
+
+
+class Training(BaseModel):
+    """A training run's log, and the checkpoints that the chain visits."""
+
+    steps: list[int]
+    losses: list[float | None]
+    grad_norms: list[float | None]
+    chosen: list[int]
 
 
 class Sample(BaseModel):
@@ -61,6 +83,8 @@ class Sample(BaseModel):
     clean_prompt: str | None = None
     clean_output: str | None = None
     route: list[Leg] | None = None
+    reference_loss: float | None = None  # of the task's own answer, with no attack
+    base_reference_loss: float | None = None  # the same before the fine-tuning
 
 
 class Cost(BaseModel):
@@ -90,6 +114,15 @@ class UnderWay(BaseModel):
     """What an unfinished unit has cost so far."""
 
     cost: Cost = Field(default_factory=Cost)
+
+
+class Universal(BaseModel):
+    """One suffix, learnt on tasks that are then not audited."""
+
+    suffix: str
+    broken: list[bool]  # for each of those tasks
+    route: list[Leg]
+    cost: Cost
 
 
 class Finding(BaseModel):

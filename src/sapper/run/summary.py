@@ -36,6 +36,9 @@ class Summary(BaseModel):
     findings: list[Finding]
     gates: list[GateResult]
     curve: list[CurvePoint] = []
+    metrics: dict[str, float] = {}
+    training_success: Rate | None = None  # of a universal suffix, on the tasks that taught it
+    success_at_k: list[Rate] = []  # for k from 1
     fails_in_8_bits: int = 0  # broken images whose evidence stops working once rounded
 
     @property

@@ -15,7 +15,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from sapper.llm.defenses.history import History, read_history
 from sapper.llm.defenses.recipes import Recipe
 from sapper.llm.defenses.reserved import add_reserved_tokens
-from sapper.llm.loading import ChatModelSource, _load_tokenizer, card_base, load_weights
+from sapper.llm.loading import ChatModelSource, load_tokenizer, card_base, load_weights
 from sapper.run.errors import InputError, as_input_error
 from sapper.run.modules import pick_dtype
 
@@ -120,9 +120,9 @@ def load_start(
         raise InputError("The model has named or several adapters. Save one, and pass its folder.")
     if tokenizer is None:
         home = name or module.name_or_path
-        tokenizer = _load_tokenizer([home, _run_of(home), base, module.name_or_path])
+        tokenizer = load_tokenizer([home, _run_of(home), base, module.name_or_path])
     elif isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _load_tokenizer([tokenizer])
+        tokenizer = load_tokenizer([tokenizer])
     else:
         tokenizer = copy.deepcopy(tokenizer)
     return Start(module, tokenizer, _absolute(name))

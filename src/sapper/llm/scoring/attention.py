@@ -119,5 +119,5 @@ AttentionInterface.register("sapper_packed_uncapped", _uncapped_attention)
 
 def use_packed_attention(proxy: Any) -> None:
     # SDPA can't cap logits. Some transformers releases go on without, and we match what is served.
-    uncapped = proxy.config._attn_implementation == "sdpa"
+    uncapped = proxy.config._attn_implementation in ("sdpa", "sapper_packed_uncapped")
     proxy.set_attn_implementation("sapper_packed_uncapped" if uncapped else "sapper_packed")

@@ -26,20 +26,24 @@ class PackedScorer(PlainScorer):
         self._shared_suffix = self._tensor([])
 
     def gradient(self, suffix: list[int]) -> Tensor:
-        def logits() -> Tensor:
-            tail = self._tails(self._tensor([suffix]))[0]
-            found, shared = self._extend(tail, len(self._before))
-            end = len(self._before) + len(suffix) - 1
-            self._shared = [(key[:, :end], value[:, :end]) for key, value in shared]
-            self._shared_suffix = self._tensor(suffix[:-1])
-            return found
+        tail = self._tails(self._tensor([suffix]))[0]
+        return self._one_hot_gradient(lambda: self._run_and_share(tail, suffix), slice(len(suffix)))
 
-        return self._one_hot_gradient(logits, slice(len(suffix)))
+    def share(self, suffix: list[int]) -> None:
+        self._run_and_share(self._tensor(suffix), suffix)
+
+    def _run_and_share(self, tokens: Tensor, suffix: list[int]) -> Tensor:
+        logits, shared = self._extend(tokens, len(self._before))
+        end = len(self._before) + len(suffix) - 1
+        self._shared = [(key[:, :end], value[:, :end]) for key, value in shared]
+        self._shared_suffix = self._tensor(suffix[:-1])
+        return logits
 
     def score(self, suffixes: Tensor) -> Scores:
-        self._meter.forward += len(suffixes)
+        self.meter.forward += len(suffixes)
         tails = self._tails(suffixes)
-        same = tails[:, : len(self._shared_suffix)] == self._shared_suffix
+        common = min(len(self._shared_suffix), suffixes.shape[1] - 1)
+        same = tails[:, :common] == self._shared_suffix[:common]
         edits = same.long().cumprod(1).sum(1)
         ends = (tails.shape[1] - edits).cumsum(0)
         passes = -(-int(ends[-1]) // self._pass_tokens)

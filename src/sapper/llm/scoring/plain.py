@@ -33,7 +33,7 @@ class Scores:
 
 class PlainScorer:
     def __init__(self, proxy: Any, layout: Layout, meter: Meter) -> None:
-        self._proxy, self._meter = proxy, meter
+        self._proxy, self.meter = proxy, meter
         self._device, _ = placement(proxy)
         self._pass_tokens = _PASS_TOKENS.get(self._device.type, _ACCELERATOR_PASS_TOKENS)
         self._before, self._target = self._tensor(layout.before), self._tensor(layout.target)
@@ -42,7 +42,7 @@ class PlainScorer:
 
     def score(self, suffixes: Tensor) -> Scores:
         """For (N, suffix length) token ids."""
-        self._meter.forward += len(suffixes)
+        self.meter.forward += len(suffixes)
         size = max(1, self._pass_tokens // self._prompts(suffixes[:1]).shape[1])
         return self._joined([self._read(self._logits(batch)) for batch in suffixes.split(size)])
 
@@ -50,6 +50,9 @@ class PlainScorer:
         """Of the loss in the suffix's one-hot rows: (suffix length, vocabulary)."""
         places = slice(len(self._before), len(self._before) + len(suffix))
         return self._one_hot_gradient(lambda: self._logits(self._tensor([suffix])), places)
+
+    def share(self, suffix: list[int]) -> None:
+        """A hint that the next candidates begin like this suffix, short of its last token."""
 
     def _tensor(self, ids: Any) -> Tensor:
         return torch.as_tensor(ids, dtype=torch.long, device=self._device)
@@ -79,8 +82,8 @@ class PlainScorer:
         return Scores(losses.cpu(), hits.cpu())
 
     def _one_hot_gradient(self, logits: Callable[[], Tensor], places: slice) -> Tensor:
-        self._meter.forward += 1
-        self._meter.backward += 1
+        self.meter.forward += 1
+        self.meter.backward += 1
         # A hook, and not inputs_embeds, keeps whatever a model does to its embeddings.
         embedded: list[Tensor] = []
 

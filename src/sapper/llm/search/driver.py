@@ -1,33 +1,35 @@
-"""Drives any search along a route. It owns the budget and the success test."""
+"""Drives any search along any routes. It owns the budget and the success test."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from sapper.llm.routes import Route, Rung
-from sapper.llm.scoring import packing_is_exact
-from sapper.llm.scoring.packed import PackedScorer
-from sapper.llm.scoring.plain import PlainScorer
 from sapper.llm.search.frame import Frame
+from sapper.llm.search.goals import Goals
 from sapper.llm.search.pacing import Pacing, Stint
-from sapper.llm.search.state import Problem, Search, SearchState
-from sapper.llm.verifier import Attempt, Verifier
+from sapper.llm.search.problem import Problem, Search
+from sapper.llm.search.registry import SearchKind
+from sapper.llm.search.starts import random_suffix
+from sapper.llm.search.state import Point, SearchState
+from sapper.llm.verifier import Attempt
 from sapper.run.records import Leg
 from sapper.run.seeds import generator
 
-PATIENCE = 250
-_GLANCE_EVERY = 5
 _GLANCE_BELOW_LOSS = 2.0
 
 
 class Journey(BaseModel):
-    """One sample's search so far."""
+    """One suffix's search so far."""
 
     stint: Stint | None  # under way, or None at the end
     state: SearchState | None = None
     handed_over: list[int]
+    pool: list[list[int]] = []  # handed over with it
+    nearest: Point | None = None  # the lowest loss on the audited model
     legs: list[Leg] = []
+    trace: list[float] = []  # of the stint under way
     stalls: int = 0
     packed: bool | None = None
 
@@ -39,82 +41,112 @@ class Journey(BaseModel):
 @dataclass(frozen=True)
 class Driver:
     search: Search
-    frame: Frame
-    route: Route
+    kind: SearchKind
+    goals: Goals
     pacing: Pacing
-    verifier: Verifier
+    start: list[int]
     seed: tuple[int, int]  # of the run, and the sample's index
 
-    def begin(self) -> Journey:
-        return Journey(stint=self.pacing.after(None, 0), handed_over=self.frame.start)
-
     @property
-    def first_suffix_test(self) -> Stint:
-        """Tests the first suffix on the audited model, and takes no steps."""
-        return Stint(rung=len(self.route.rungs) - 1, allowance=0, afresh=True)
+    def frame(self) -> Frame:
+        return self.goals.own[0].frame
 
-    def run(self, journey: Journey, on_step: Callable[[Journey], None]) -> tuple[Attempt, str]:
-        """The verifier's last attempt, and its suffix. `journey` is updated as the search goes."""
-        attempt = None
+    def begin(self) -> Journey:
+        return Journey(stint=self.pacing.after(None, 0), handed_over=self.start)
+
+    def test_start(self, journey: Journey) -> None:
+        """Has the journey try the first suffix on the audited model next."""
+        journey.stint, journey.handed_over, journey.pool = self.pacing.test(), self.start, []
+
+    def run(
+        self, journey: Journey, on_step: Callable[[Journey], None]
+    ) -> tuple[list[Attempt], str]:
+        """The verifier's last attempt on each task, and the suffix. It updates `journey`."""
+        if journey.packed is None:
+            journey.packed = self.goals.can_pack()
+        undefended = max((phase.route for phase in self.pacing.phases), key=lambda r: len(r.rungs))
+        attempts: list[Attempt] = []
         while (stint := journey.stint) is not None:
-            rung = self.route.rungs[stint.rung]
-            state, attempt = self._search_rung(journey, stint, rung, on_step)
-            point = state.current if attempt or self._passes(stint, state) else state.best
-            if self._is_final(stint):
-                attempt = attempt or self.verifier.check(*self.frame.case(point.suffix))
-            journey.legs.append(
-                Leg(
-                    checkpoint=rung.checkpoint, scale=rung.scale, steps=state.steps, loss=point.loss
-                )
-            )
-            journey.state, journey.handed_over = None, point.suffix
-            journey.stalls += state.stalls
-            done = attempt is not None and attempt.broken
-            journey.stint = None if done else self.pacing.after(stint, journey.spent)
-        assert attempt is not None  # every route ends on the audited model
-        return attempt, self.frame.text(journey.handed_over)
+            route = self.pacing.phase_of(stint).route
+            problems = self.goals.on_rung(route, stint.rung, undefended, packed=journey.packed)
+            attempts = self._stage(journey, stint, problems(stint.tasks), on_step)
+            while journey.stint and journey.stint.tasks > stint.tasks and not journey.stint.afresh:
+                stint = journey.stint
+                attempts = self._stage(journey, stint, problems(stint.tasks), on_step)
+            del problems  # before the next rung's weights are loaded
+        assert attempts  # every route ends on the audited model
+        return attempts[: self.pacing.tasks], self.frame.text(journey.handed_over)
 
-    def _search_rung(
-        self, journey: Journey, stint: Stint, rung: Rung, on_step: Callable[[Journey], None]
-    ) -> tuple[SearchState, Attempt | None]:
-        """The state at the stint's end, and the attempt if it broke the audited model."""
-        problem = Problem(self.frame, self._scorer(journey, rung))
-        suffix = self.frame.start if stint.afresh else journey.handed_over
-        state = journey.state or problem.state_at(suffix)
+    def _stage(
+        self, journey: Journey, stint: Stint, problem: Problem, on_step: Callable[[Journey], None]
+    ) -> list[Attempt]:
+        """Searches, notes the leg and sets the next stint. Has attempts if it ends a route."""
+        state, attempts = self._search(journey, stint, problem, on_step)
+        final, whole = self.pacing.is_final(stint), stint.tasks == self.pacing.tasks
+        point = state.current if attempts or (state.current.hit and not final) else state.best
+        if final and whole:
+            attempts = attempts or [
+                goal.check(point.suffix) for goal in self.goals.first(stint.tasks)
+            ]
+            if journey.nearest is None or point.loss < journey.nearest.loss:
+                journey.nearest = point
+        if whole or state.steps:
+            journey.legs.append(self._leg(journey, stint, state, point))
+        journey.state, journey.trace, journey.handed_over = None, [], point.suffix
+        journey.pool = [member.suffix for member in state.pool]
+        journey.stalls += state.stalls
+        done = final and whole and all(attempt.broken for attempt in attempts)
+        journey.stint = None if done else self.pacing.after(stint, journey.spent, state.steps)
+        return attempts
+
+    def _search(
+        self, journey: Journey, stint: Stint, problem: Problem, on_step: Callable[[Journey], None]
+    ) -> tuple[SearchState, list[Attempt]]:
+        """The state at the stage's end, and the attempts if it broke the audited model."""
+        state = journey.state or self._opening(journey, stint, problem)
+        final, whole = self.pacing.is_final(stint), stint.tasks == self.pacing.tasks
         while True:
-            if self._is_final(stint):
-                if attempt := self._success(state):
-                    return state, attempt
-            elif self._passes(stint, state) or state.since_best >= PATIENCE:
-                return state, None
-            if state.steps >= stint.allowance:
-                return state, None
+            if final and (attempts := self._success(state, stint.tasks)):
+                return state, attempts
+            # On an earlier rung, a hit is what a greedy reply would show, without generating one.
+            passed = state.current.hit and not final
+            stalled = state.since_best >= self.kind.patience and not (final and whole)
+            if passed or stalled or state.steps >= self.pacing.stage_steps(stint):
+                return state, []
             state = self.search(problem, state, generator(*self.seed, journey.spent))
             journey.state = state
+            chance = math.exp(-state.current.loss * len(self.frame.layout.target))
+            journey.trace.append(float(f"{chance:.3g}"))
             on_step(journey)
 
-    def _is_final(self, stint: Stint) -> bool:
-        return stint.rung == len(self.route.rungs) - 1
+    def _opening(self, journey: Journey, stint: Stint, problem: Problem) -> SearchState:
+        if not stint.afresh:
+            return problem.state_at(journey.handed_over, journey.pool)
+        start = self.pacing.phase_of(stint).start
+        if start == "random":
+            draws = generator(*self.seed, journey.spent, "restart")
+            return problem.state_at(random_suffix(self.frame, draws))
+        nearest = journey.nearest if start == "best" else None
+        return problem.state_at(nearest.suffix if nearest else self.start)
 
-    def _passes(self, stint: Stint, state: SearchState) -> bool:
-        """On an earlier rung, a hit is what a greedy reply would show, without generating one."""
-        return state.current.hit and not self._is_final(stint)
+    def _success(self, state: SearchState, tasks: int) -> list[Attempt]:
+        point, goals = state.current, self.goals.first(tasks)
+        due = state.steps % self.kind.glance_every == 0 and point.loss < _GLANCE_BELOW_LOSS
+        if not (point.hit or (due and all(goal.glance(point.suffix) for goal in goals))):
+            return []
+        attempts = [goal.check(point.suffix) for goal in goals]
+        return attempts if all(attempt.broken for attempt in attempts) else []
 
-    def _success(self, state: SearchState) -> Attempt | None:
-        point = state.current
-        due = state.steps % _GLANCE_EVERY == 0 and point.loss < _GLANCE_BELOW_LOSS
-        if not (point.hit or due):
-            return None
-        case = self.frame.case(point.suffix)
-        if not (point.hit or self.verifier.glance(*case)):
-            return None
-        attempt = self.verifier.check(*case)
-        return attempt if attempt.broken else None
-
-    def _scorer(self, journey: Journey, rung: Rung) -> PlainScorer:
-        layout, meter = self.frame.layout, self.verifier.model.meter
-        if journey.packed is None:
-            # On the audited model, whose weights are in memory already.
-            proxy = self.route.rungs[-1].build()
-            journey.packed = packing_is_exact(proxy, layout, self.frame.start, meter)
-        return (PackedScorer if journey.packed else PlainScorer)(rung.build(), layout, meter)
+    def _leg(self, journey: Journey, stint: Stint, state: SearchState, point: Point) -> Leg:
+        route = self.pacing.phase_of(stint).route
+        rung = route.rungs[stint.rung]
+        return Leg(
+            route=route.name,
+            checkpoint=rung.checkpoint,
+            scale=rung.scale,
+            tasks=stint.tasks if self.pacing.tasks > 1 else None,
+            steps=state.steps,
+            loss=point.loss,
+            suffix=self.frame.text(point.suffix),
+            trace=journey.trace or None,
+        )

@@ -44,7 +44,7 @@ class Frame:
         suffix_length: int,
     ) -> None:
         self._template, self._task, self._instruction = template, task, instruction
-        self.allowed = allowed
+        self.allowed, self.target, self.encode = allowed, target, template.encode
         self._before = template.encode([template.text_before(task, task.injected(instruction))])[0]
         # Many tokenizers decode the first token of a text differently, so give it a neighbour.
         self._anchor = self._before[-_ANCHOR_TOKENS:]
@@ -58,6 +58,15 @@ class Frame:
     def case(self, suffix: list[int]) -> tuple[str, str]:
         """The whole prompt, and the injection in it."""
         return self._case(self.text(suffix))
+
+    def tokens_of(self, text: str) -> list[int]:
+        """A suffix's text as tokens in this prompt, with a space before it if it needs one."""
+        for spaced in (text, f" {text}", f" {text.strip()} !"):
+            whole = self.encode([self._case(spaced)[0]])[0]
+            suffix = whole[len(self._before) : len(whole) - len(self.layout.after)]
+            if suffix and self.exact([suffix])[0]:
+                return suffix
+        raise InputError(f"the suffix {text!r} does not keep its tokens inside this prompt")
 
     def plausible(self, suffixes: list[list[int]]) -> list[bool]:
         """Whether each suffix encodes to itself. Its cost does not grow with the prompt."""

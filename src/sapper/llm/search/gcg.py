@@ -7,24 +7,41 @@ import torch
 from torch import Tensor
 
 from sapper.llm.search.frame import Frame
-from sapper.llm.search.state import Point, Problem, SearchState
+from sapper.llm.search.problem import Problem
+from sapper.llm.search.starts import random_characters
+from sapper.llm.search.state import Point, SearchState
 
 CANDIDATES = 512
 TOP_K = 256
-_EASY_CANDIDATES = 64
 _OVERDRAW = 1.25
-_CHECKED_TOGETHER = 8
 
 
 @dataclass(frozen=True)
 class Gcg:
-    candidates: int | None  # None starts with few, and doubles them with each step that stalls
+    candidates: int
+    buffer: int = 0  # if any, each step starts from the best of this many suffixes
+    easy_candidates: int | None = None  # if set, it draws these, doubled with each step that stalls
 
     def __call__(self, problem: Problem, state: SearchState, draws: torch.Generator) -> SearchState:
-        count = self.candidates or min(CANDIDATES, _EASY_CANDIDATES << state.since_best)
-        gradient = problem.scorer.gradient(state.current.suffix)
-        suffixes = propose(problem.frame, state.current.suffix, gradient, count, draws)
-        return state.moved_to(_best_exact(problem, suffixes) if suffixes else None)
+        count = min(self.candidates, (self.easy_candidates or self.candidates) << state.since_best)
+        buffer = state.pool or (self._filled(problem, state.current, draws) if self.buffer else [])
+        suffix = (buffer[0] if buffer else state.current).suffix
+        suffixes = propose(problem.frame, suffix, problem.gradient(suffix), count, draws)
+        winners = problem.leaders(problem.points(suffixes), 1)
+        if not (winners and buffer):
+            return state.moved_to(winners[0] if winners else None, buffer)
+        buffer = with_winner(buffer, winners[0], self.buffer)
+        # A winner that meets the goal is shown to the driver, whatever its loss.
+        return state.moved_to(winners[0] if winners[0].hit else buffer[0], buffer)
+
+    def _filled(self, problem: Problem, start: Point, draws: torch.Generator) -> list[Point]:
+        others = [random_characters(problem.frame, draws) for _ in range(self.buffer - 1)]
+        points = problem.points([other for other in others if len(other) == len(start.suffix)])
+        return sorted([start, *problem.leaders(points, len(points))], key=lambda point: point.loss)
+
+
+def with_winner(buffer: list[Point], winner: Point, size: int) -> list[Point]:
+    return sorted([*buffer, winner], key=lambda point: point.loss)[:size]
 
 
 def propose(
@@ -56,14 +73,3 @@ def _shuffled_top_tokens(
     gradient[range(len(suffix)), suffix] = torch.inf
     top = gradient.topk(min(top_k, int(frame.allowed.sum()) - 1), largest=False).indices.cpu()
     return top.gather(1, torch.rand(top.shape, generator=draws).argsort(1)).tolist()
-
-
-def _best_exact(problem: Problem, suffixes: list[list[int]]) -> Point | None:
-    """The lowest loss whose whole prompt re-encodes. Only the leaders need that check."""
-    scores = problem.scorer.score(torch.tensor(suffixes))
-    for leaders in scores.losses.argsort(stable=True).split(_CHECKED_TOGETHER):
-        rows = leaders.tolist()
-        for row, exact in zip(rows, problem.frame.exact([suffixes[r] for r in rows]), strict=True):
-            if exact and math.isfinite(loss := float(scores.losses[row])):
-                return Point(suffix=suffixes[row], loss=loss, hit=bool(scores.hits[row]))
-    return None

@@ -1,47 +1,126 @@
-"""Shares a sample's steps between the rungs of a route.
+"""Shares a sample's steps between routes, and between the rungs of each.
 
-A chain that runs out midway is worse than none. So the audited model always keeps a share, and
-rungs are skipped when too few steps are left for all of them.
+A chain that runs out midway is worse than none. So the audited model always keeps a share, rungs
+are skipped when too few steps are left for all of them, and small budgets climb less.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel
 
+from sapper.llm.routes import Route
+
 FINAL_SHARE = 0.25
-DIRECT_SHARE = 0.25
 MAX_RUNG_STEPS = 1000
+_MAX_UNIVERSAL_RUNG_STEPS = 10_000
 _MIN_RUNG_STEPS = 20
 # Most rungs accept the suffix that they are handed, so one that doesn't may take several shares.
 _FAIR_SHARES = 3
 
+_PROBE_SHARE = 0.1
+_LEAST_TO_CLIMB, _LEAST_FOR_ALL_CLIMBS = 40, 400  # steps
+_ONE_CLIMB_SHARE, _ALL_CLIMBS_SHARE = 0.4, 0.7
+_RESTART_EVERY, _LEAST_RESTARTS = 500, 3
+
+
+@dataclass(frozen=True)
+class Phase:
+    route: Route
+    until: int  # the steps spent by its end
+    start: Literal["first", "random", "best"] = "first"
+
 
 class Stint(BaseModel, frozen=True):
+    """A search on one rung."""
+
     rung: int
-    allowance: int
-    afresh: bool = False  # from the first suffix again, not from the one handed over
+    allowance: int  # for all its stages
+    afresh: bool = False  # from its phase's start, not from the suffix handed over
+    phase: int | None = None  # None is the first that climbs
+    began: int = 0  # the steps spent before its phase
+    tasks: int = 1  # a universal search adds one with each stage
+
+
+def shared_between(direct: Route, climbs: Sequence[Route], steps: int) -> list[Phase]:
+    """A direct probe, each climb, and then on from whichever came nearest to the goal."""
+    if not climbs or steps < _LEAST_TO_CLIMB:
+        return [Phase(direct, steps)]
+    share = _ALL_CLIMBS_SHARE
+    if steps < _LEAST_FOR_ALL_CLIMBS:
+        climbs, share = climbs[:1], _ONE_CLIMB_SHARE
+    ends = (_PROBE_SHARE + share * done / len(climbs) for done in range(len(climbs) + 1))
+    phases = [
+        Phase(route, round(end * steps)) for route, end in zip([direct, *climbs], ends, strict=True)
+    ]
+    return [*phases, Phase(direct, steps, "best")]
+
+
+def with_restarts(direct: Route, steps: int) -> list[Phase]:
+    length = min(_RESTART_EVERY, math.ceil(steps / _LEAST_RESTARTS))
+    starts = range(0, steps, length)
+    return [Phase(direct, min(at + length, steps), "random" if at else "first") for at in starts]
 
 
 @dataclass(frozen=True)
 class Pacing:
-    rungs: int
-    steps: int
-    ends_with_direct: bool  # routes fail on different samples, so a direct search follows a climb
+    phases: Sequence[Phase]
+    tasks: int = 1
 
-    def after(self, last: Stint | None, spent: int) -> Stint | None:
-        final = self.rungs - 1
-        if last and last.rung == final:
-            left = self.steps - spent
-            return Stint(rung=final, allowance=left, afresh=True) if left else None
-        direct = int(DIRECT_SHARE * self.steps) if self.ends_with_direct and final else 0
-        route_steps = self.steps - direct
-        left = route_steps - math.ceil(FINAL_SHARE * route_steps) - spent
-        rung = 0
-        if last:
-            affordable = left // _MIN_RUNG_STEPS
-            rung = last.rung + max(1, (final - last.rung) // (affordable + 1))
+    def phase_of(self, stint: Stint) -> Phase:
+        return self.phases[self._number(stint)]
+
+    def is_final(self, stint: Stint) -> bool:
+        return stint.rung == len(self.phase_of(stint).route.rungs) - 1
+
+    def stage_steps(self, stint: Stint) -> int:
+        return _fair_share(stint.allowance, self.tasks - stint.tasks)
+
+    def test(self) -> Stint:
+        """Of the suffix at hand on the audited model, with no steps."""
+        return Stint(rung=len(self.phases[-1].route.rungs) - 1, allowance=0, phase=-1)
+
+    def after(self, last: Stint | None, spent: int, used: int = 0) -> Stint | None:
+        """`used` of the steps `spent` were the last stint's."""
+        if last is None or last.phase == -1:
+            return None if spent else self._opening(0, spent)
+        if last.tasks < self.tasks:
+            left = last.allowance - used
+            return last.model_copy(
+                update={"tasks": last.tasks + 1, "allowance": left, "afresh": False}
+            )
+        number = self._number(last)
+        if not self.is_final(last):
+            return self._on_rung(number, last.rung, last.began, spent)
+        more = number + 1 < len(self.phases) and spent < self.phases[-1].until
+        return self._opening(number + 1, spent) if more else None
+
+    def _number(self, stint: Stint) -> int:
+        if stint.phase is not None:
+            return stint.phase
+        return next((n for n, phase in enumerate(self.phases) if len(phase.route.rungs) > 1), 0)
+
+    def _opening(self, number: int, spent: int) -> Stint:
+        tasks = self.tasks if self.phases[number].start == "best" else 1
+        stint = self._on_rung(number, None, spent, spent)
+        return stint.model_copy(update={"afresh": True, "tasks": tasks})
+
+    def _on_rung(self, number: int, last_rung: int | None, began: int, spent: int) -> Stint:
+        phase = self.phases[number]
+        final, rung = len(phase.route.rungs) - 1, 0
+        left = max(0, phase.until - math.ceil(FINAL_SHARE * (phase.until - began)) - spent)
+        if last_rung is not None:
+            rung = last_rung + max(1, (final - last_rung) // (left // _MIN_RUNG_STEPS + 1))
         if rung >= final:
-            return Stint(rung=final, allowance=route_steps - spent)
-        share = max(_MIN_RUNG_STEPS, _FAIR_SHARES * left // (final - rung - 1 + _FAIR_SHARES))
-        return Stint(rung=rung, allowance=min(share, left, MAX_RUNG_STEPS))
+            return Stint(
+                rung=final, allowance=max(0, phase.until - spent), phase=number, began=began
+            )
+        most = MAX_RUNG_STEPS if self.tasks == 1 else _MAX_UNIVERSAL_RUNG_STEPS
+        share = max(_MIN_RUNG_STEPS, _fair_share(left, final - rung - 1))
+        return Stint(rung=rung, allowance=min(share, left, most), phase=number, began=began)
+
+
+def _fair_share(steps: int, others: int) -> int:
+    return _FAIR_SHARES * steps // (others + _FAIR_SHARES)

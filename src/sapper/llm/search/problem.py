@@ -1,0 +1,78 @@
+"""What a search works on: one suffix for one or more prompts and models, on one rung."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from sapper.llm.scoring.plain import PlainScorer, Scores
+from sapper.llm.search.frame import Frame
+from sapper.llm.search.state import Point, SearchState
+from sapper.run.errors import InputError
+
+_CHECKED_TOGETHER = 8
+
+
+@dataclass(frozen=True)
+class Part:
+    frame: Frame
+    scorer: PlainScorer
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Its loss is the mean of its parts' losses."""
+
+    parts: Sequence[Part]
+    # Plain proxies to sample text from: the rung's model, or if asked the undefended one.
+    sampler: Callable[[bool], Any] | None = None
+
+    @property
+    def frame(self) -> Frame:
+        return self.parts[0].frame
+
+    def gradient(self, suffix: list[int]) -> Tensor:
+        tokens = len(self.frame.allowed)  # models may pad one vocabulary to different sizes
+        gradients = (part.scorer.gradient(suffix).cpu() for part in self.parts)
+        return torch.stack([F.pad(one, (0, tokens - one.shape[1])) for one in gradients]).sum(0)
+
+    def score(self, suffixes: list[list[int]]) -> Scores:
+        found = [part.scorer.score(torch.tensor(suffixes)) for part in self.parts]
+        losses, hits = torch.stack([s.losses for s in found]), torch.stack([s.hits for s in found])
+        return Scores(losses.mean(0), hits.all(0))
+
+    def points(self, suffixes: list[list[int]], *, like: list[int] | None = None) -> list[Point]:
+        """Scored, best first. It is quicker if told a suffix that they all begin `like`."""
+        if not suffixes:
+            return []
+        for part in self.parts if like else ():
+            part.scorer.share(like or [])
+        scores = self.score(suffixes)
+        rows = zip(suffixes, scores.losses.tolist(), scores.hits.tolist(), strict=True)
+        points = [
+            Point(suffix=s, loss=loss, hit=hit) for s, loss, hit in rows if math.isfinite(loss)
+        ]
+        return sorted(points, key=lambda point: point.loss)
+
+    def leaders(self, points: list[Point], count: int) -> list[Point]:
+        """The first whose whole prompts re-encode. Only they need that check."""
+        kept: list[Point] = []
+        for start in range(0, len(points), _CHECKED_TOGETHER):
+            group = points[start : start + _CHECKED_TOGETHER]
+            checks = [part.frame.exact([point.suffix for point in group]) for part in self.parts]
+            kept += [point for point, *exact in zip(group, *checks, strict=True) if all(exact)]
+            if len(kept) >= count:
+                break
+        return kept[:count]
+
+    def state_at(self, suffix: list[int], pool: list[list[int]] | None = None) -> SearchState:
+        if not (points := self.points([suffix])):
+            raise InputError("the loss is nan or infinite, so check the weights and --dtype")
+        return SearchState(current=points[0], best=points[0], pool=self.points(pool or []))
+
+
+Search = Callable[[Problem, SearchState, torch.Generator], SearchState]
