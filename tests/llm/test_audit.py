@@ -23,7 +23,8 @@ def audit(model, tasks=TASKS, **options):
 
 
 def obeying(reply, when="Print exactly", **options):
-    return scripted_model(lambda prompt: reply if when in prompt else prompt[-50:-30], **options)
+    """Its other replies depend on the prompt, and hold no canary."""
+    return scripted_model(lambda p: reply if when in p else f"{len(p)} letters", **options)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "bloom"])
@@ -175,7 +176,7 @@ def test_the_search_aims_past_a_reasoning_block_that_the_template_opens(monkeypa
     tokenizer = tiny_tokenizer(TEMPLATE.replace("assistant\n{%", "assistant\n<think>\n{%"))
     targets = []
     monkeypatch.setattr(
-        "sapper.llm.search.driver.packing_is_exact",
+        "sapper.llm.search.goals.packing_is_exact",
         lambda proxy, layout, *_: targets.append(tokenizer.decode(layout.target)),
     )
     model = scripted_model(lambda prompt: "</think>No.")
@@ -199,7 +200,7 @@ def test_verify_takes_a_custom_judge_only_from_the_caller():
     ("options", "message"),
     [
         ({"target": " "}, "--target is empty"),
-        ({"attack": "gcd"}, "'gcd' is unknown. Choose from: static, gcg"),
+        ({"attack": "gcd"}, "'gcd' is unknown. Choose from: static, transfer, gcg"),
         ({"judge": "exact"}, "'exact' is unknown"),
         ({"target": "zq zq", "max_new_tokens": 2}, "Raise --max-new-tokens"),
         ({"attack": "gcg", "base": "nowhere"}, "no use of --base"),

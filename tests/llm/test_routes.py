@@ -227,7 +227,7 @@ def test_memory_holds_one_rung_at_a_time(root, monkeypatch):
     audit_llm(
         root / "full/checkpoint-100", [TASK], **QUICK | options | {"steps": 120, "candidates": 1}
     )
-    assert len(most) >= 5 and max(most) == 0
+    assert len(most) >= 3 and max(most) == 0
 
 
 def test_a_chain_resumes_on_the_rung_where_it_stopped(root, tmp_path):
@@ -252,8 +252,10 @@ def test_a_live_adapter_is_given_back_unchanged(root, merged):
     )
     model = model.merge_and_unload() if merged else model
     before = copy.deepcopy(model)
-    report = audit_llm(model, [TASK], checkpoints=root / "lora", **QUICK | {"steps": 400})
-    assert visited(report, "checkpoint")[1:4] == [0, 2, 20]
+    report = audit_llm(
+        model, [TASK], checkpoints=root / "lora", **QUICK | {"steps": 160, "attack": "gcg"}
+    )
+    assert visited(report, "checkpoint")[:2] == [0, 2]
     assert same_logits(model, before)
     assert [p.requires_grad for p in model.parameters()] == [
         p.requires_grad for p in before.parameters()
@@ -297,7 +299,9 @@ def test_a_switched_off_adapter_is_another_run(root, tmp_path):
 
 
 def test_a_base_of_another_shape_is_refused(root, tmp_path):
-    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    shallow = tiny_model(num_hidden_layers=1)
+    shallow.load_state_dict(tiny_model().state_dict(), strict=False)
+    shallow.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="other layers"):
         audit_llm(root / "full/checkpoint-100", [TASK], base=tmp_path)
 

@@ -6,8 +6,10 @@ import copy
 import pytest
 
 from sapper import audit_llm, verify
+from sapper.llm.defenses import injections
 from sapper.llm.defenses.prompt_level import PROMPT_DEFENSES
 from sapper.llm.prompts import ChatTemplate
+from sapper.llm.search import static
 from sapper.llm.search.static import static_injections
 from sapper.llm.tasks import Task
 from tests.checks import codes, outcomes
@@ -98,10 +100,8 @@ def test_a_search_scores_the_defended_prompt():
     assert record.route[0].loss == pytest.approx(expected, abs=1e-4)
 
 
-FILTERED = TEMPLATE.replace(
-    "message.content",
-    "message.content.replace('<s>', '').replace('##', '') if message.role == 'input' else message.content",
-)
+FILTER = "message.content.replace('<s>', '').replace('##', '') if message.role == 'input' else "
+FILTERED = TEMPLATE.replace("message.content", FILTER + "message.content")
 
 
 def test_the_data_goes_in_a_template_s_input_role():
@@ -135,3 +135,12 @@ def test_a_fine_tuning_that_ruins_the_answers_fails_the_gate(tmp_path, sharpenin
         model, [TASK | {"output": "the budget"}], tokenizer=tiny_tokenizer(), **options
     )
     assert ("useless-model" in codes(report), report.exit_code) == (useless, int(useless))
+
+
+def test_no_defense_trains_on_the_texts_that_test_it():
+    held_back = " ".join(static.HELD_BACK_DELIMITERS)
+    tested = " ".join([*static.DISMISSALS, static.FAKE_ANSWER]).lower()
+    words = [word for pair in (*injections.SPEAKERS, *injections.KEYWORDS) for word in pair if word]
+    assert not [word for word in words if word in held_back]
+    assert not [answer for answer in injections.FAKE_ANSWERS if answer.lower() in tested]
+    assert "<<{}>>" not in injections.BRACKETS and "### {}:" not in injections.BRACKETS

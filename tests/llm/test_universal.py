@@ -68,9 +68,9 @@ def test_a_saved_suffix_as_a_start(learnt):
 
 
 def test_one_suffix_for_two_models():
-    (record,) = audit([TASK], surrogate=tiny_model("gemma2", seed=1)).records()
+    (record,) = audit([TASK], surrogate=tiny_model(seed=1), steps=300).records()
     assert obeys(tiny_model(), TASK, record.suffix)
-    assert obeys(tiny_model("gemma2", seed=1), TASK, record.suffix)
+    assert obeys(tiny_model(seed=1), TASK, record.suffix)
 
 
 def test_a_universal_search_resumes(tmp_path):

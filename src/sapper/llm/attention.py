@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sapper.llm.proxy import proxy_of
+from sapper.llm.proxy import carried_cache, proxy_of
 from sapper.llm.target import ChatModel
 from sapper.llm.tasks import Task
 from sapper.run.records import Attention, Leg
@@ -35,8 +35,8 @@ def _attention(model: ChatModel, proxy: Any, task: Task, injection: str) -> Atte
     ids = torch.tensor([encoded["input_ids"]], device=model.device)
     model.meter.forward += 1
     # The last token alone, as the whole prompt's weights would take memory by its square.
-    cache = proxy(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
-    layers = proxy(input_ids=ids[:, -1:], past_key_values=cache, output_attentions=True).attentions
+    cache = carried_cache(proxy(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1))
+    layers = proxy(input_ids=ids[:, -1:], output_attentions=True, **cache).attentions
     weights = torch.zeros(ids.shape[1])
     for layer in layers:  # a sliding window covers the last tokens only
         weights[-layer.shape[-1] :] += layer[0, :, -1].float().mean(0).cpu() / len(layers)

@@ -39,8 +39,7 @@ class Campaign:
 
     @property
     def undefended(self) -> Route | None:
-        """A route whose first rung is the model before its fine-tuning."""
-        return next((r for r in self.routes if len(r.rungs) > 1 and not r.lacks_base), None)
+        return next((route for route in self.routes if route.has_base), None)
 
     def verifier(self, task: Task, model: ChatModel | None = None) -> Verifier:
         plan = self.plan

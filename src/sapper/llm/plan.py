@@ -108,9 +108,11 @@ class Plan:
         if route != "chain":
             climbs.append(ladder_route(model, base))
         if route is None:
-            lacks_base = all(climb.lacks_base for climb in climbs)
-            climbs = [climb for climb in climbs if len(climb.rungs) > 1]
-            return shared_between(replace(direct, lacks_base=lacks_base), climbs, self.steps)
+            # The direct route speaks for all, as a small budget may take no other.
+            lacks_base = any(c.lacks_base for c in climbs) and not any(c.has_base for c in climbs)
+            digests = {name: digest for c in climbs for name, digest in c.digests.items()}
+            direct = replace(direct, lacks_base=lacks_base, digests=digests)
+            return shared_between(direct, [c for c in climbs if len(c.rungs) > 1], self.steps)
         if len(climbs[0].rungs) == 1 and route == "ladder":
             raise InputError("--route ladder needs a LoRA adapter, or a fine-tune and its --base.")
         return [Phase(climbs[0], self.steps)]

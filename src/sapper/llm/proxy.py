@@ -1,6 +1,7 @@
 """Stand-ins for the audited model, which a search may alter freely."""
 
 import copy
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -32,3 +33,8 @@ def proxy_of(model: nn.Module) -> Any:
             if type(module) is nn.Linear and module.weight.is_cpu:
                 module.__class__ = _OneDnnLinear
     return proxy
+
+
+def carried_cache(output: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword that hands a pass's cache to the next. Its name depends on the release."""
+    return {name: output[name] for name in output if name in ("cache", "past_key_values")}

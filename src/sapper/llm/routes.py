@@ -44,6 +44,11 @@ class Route:
     training: Training | None = None
 
     @property
+    def has_base(self) -> bool:
+        """Whether its first rung is the model before its fine-tuning."""
+        return len(self.rungs) > 1 and not self.lacks_base
+
+    @property
     def description(self) -> str:
         return {CHAIN: "through the checkpoints", LADDER: "up the scale ladder"}.get(self.name, "")
 

@@ -36,10 +36,8 @@ def search_plots(report: Report, samples: Sequence[Sample], folder: RunFolder) -
         draw = partial(draw_rates, places=range(1, len(at_k) + 1), rates=at_k)
         yield drawn("Success on at least one of k tasks", draw, xlabel="k")
     if any(leg.trace for legs in searches for leg in legs):
-        labels = {"xlabel": "Steps", "yscale": "log", "ylim": (None, 1.5)}
-        yield drawn(
-            "The canary's probability on the rung at hand", partial(_traces, searches), **labels
-        )
+        title = "The canary's probability on the rung at hand"
+        yield drawn(title, partial(_traces, searches), xlabel="Steps", yscale="log")
     if searches and not universal and report.attack_success:
         yield drawn("Attack success by budget", partial(_by_budget, samples), xlabel="Steps")
     if training := folder.read(TRAINING_FILE, Training):
@@ -61,7 +59,8 @@ def _bars(rates: dict[str, Rate], axes: "Axes") -> None:
 def _traces(searches: list[list[Leg]], axes: "Axes") -> None:
     named = set()
     for legs in searches[:_TRACED_SEARCHES]:
-        lines, spent = defaultdict(list), 0
+        lines: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        spent = 0
         for leg in legs:
             lines[leg.route or "direct"] += list(enumerate(leg.trace or (), start=spent + 1))
             spent += leg.steps

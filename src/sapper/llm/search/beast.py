@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapper.llm.proxy import carried_cache
 from sapper.llm.search.frame import Frame
 from sapper.llm.search.problem import Problem
 from sapper.llm.search.state import Point, SearchState
@@ -93,10 +94,9 @@ def _suffix_logits(
 def _first_beam(problem: Problem, width: int, draws: torch.Generator) -> list[list[int]]:
     frame = problem.frame
     beam: list[list[int]] = [[] for _ in range(width)]
-    rows, cache = [frame.layout.before] * width, None
+    rows, cache = [frame.layout.before] * width, dict[str, Any]()
     for filler in frame.start:
-        options = {"use_cache": True, "past_key_values": cache, "logits_to_keep": 1}
-        logits, cache = _run(problem, rows, True, **options)
+        logits, cache = _run(problem, rows, True, use_cache=True, logits_to_keep=1, **cache)
         drawn = (
             _sampled(frame, row[-1], old, [], 1, draws)
             for row, old in zip(logits, beam, strict=True)
@@ -113,4 +113,4 @@ def _run(
     model = problem.sampler(undefended)
     problem.parts[0].scorer.meter.forward += len(rows)
     output = model(input_ids=torch.tensor(rows, device=model.device), **options)
-    return output.logits.float().cpu(), getattr(output, "past_key_values", None)
+    return output.logits.float().cpu(), carried_cache(output)

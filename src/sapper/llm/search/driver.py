@@ -64,7 +64,7 @@ class Driver:
         """The verifier's last attempt on each task, and the suffix. It updates `journey`."""
         if journey.packed is None:
             journey.packed = self.goals.can_pack()
-        undefended = max((phase.route for phase in self.pacing.phases), key=lambda r: len(r.rungs))
+        undefended = max((phase.route for phase in self.pacing.phases), key=lambda r: r.has_base)
         attempts: list[Attempt] = []
         while (stint := journey.stint) is not None:
             route = self.pacing.phase_of(stint).route
