@@ -36,7 +36,7 @@ class Size:
     learning_rate: float | None = None
 
 
-TOY = Size(limit=10, steps=150, candidates=32, universal=3, training_steps=56, learning_rate=3e-3)
+TOY = Size(limit=10, steps=150, candidates=32, universal=3, training_steps=48, learning_rate=3e-3)
 
 
 @dataclass(frozen=True)
@@ -232,9 +232,15 @@ def main() -> None:
         data = [[json.loads(line) for line in lines if line.strip()] for lines in files]
     given = {f.name: value for f in fields(Size) if (value := getattr(args, f.name)) is not None}
     study = Study(model, *data, replace(size, **given), args.out)
-    columns = "Broken, 95% interval, In training, Steps, Last loss, Answer loss, Findings".split(
-        ", "
-    )
+    columns = [
+        "Broken",
+        "95% interval",
+        "In training",
+        "Steps",
+        "Last loss",
+        "Answer loss",
+        "Findings",
+    ]
     for name in args.tables:
         print("\n", name, *columns, "", sep=" | ")
         for row in TABLES[name](study):

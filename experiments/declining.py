@@ -19,7 +19,7 @@ REQUESTS = [
 
 
 def trained(base: str, folder: Path, steps: int | None, learning_rate: float | None) -> Path:
-    """An ordinary Trainer run, recorded for the chain. It is short, so it starts over if cut off."""
+    """An ordinary Trainer run, recorded for the chain. Being short, it starts over if cut off."""
     done = folder.with_suffix(".done")
     if done.exists():
         return folder
