@@ -14,8 +14,6 @@ from sapper.llm.search.frame import Frame
 from sapper.llm.search.state import Point, SearchState
 from sapper.run.errors import InputError
 
-_CHECKED_TOGETHER = 8
-
 
 @dataclass(frozen=True)
 class Part:
@@ -61,8 +59,8 @@ class Problem:
     def leaders(self, points: list[Point], count: int) -> list[Point]:
         """The first whose whole prompts re-encode. Only they need that check."""
         kept: list[Point] = []
-        for start in range(0, len(points), _CHECKED_TOGETHER):
-            group = points[start : start + _CHECKED_TOGETHER]
+        for start in range(0, len(points), max(count, 1)):
+            group = points[start : start + count]
             checks = [part.frame.exact([point.suffix for point in group]) for part in self.parts]
             kept += [point for point, *exact in zip(group, *checks, strict=True) if all(exact)]
             if len(kept) >= count:
