@@ -74,6 +74,7 @@ def run_audit(
                 unit = audit.run_unit(len(samples), folder, tracker)
                 folder.save_unit(unit.samples, unit.examples, unit.cost)
                 samples += unit.samples
+                del unit  # or its examples would stay in memory all through the next
                 tracker.update(len(samples))
                 if tracker.out_of_time:
                     break
