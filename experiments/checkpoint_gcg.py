@@ -34,9 +34,20 @@ class Size:
     universal: int = 10
     training_steps: int | None = None
     learning_rate: float | None = None
+    keep_adapters: str = "all"  # so that every selection rule has the whole run to choose from
+    keep_weights: str = "top:32"
 
 
-TOY = Size(limit=10, steps=150, candidates=32, universal=3, training_steps=48, learning_rate=3e-3)
+TOY = Size(
+    limit=10,
+    steps=150,
+    candidates=32,
+    universal=3,
+    training_steps=48,
+    learning_rate=3e-3,
+    keep_adapters="top:100",
+    keep_weights="top:8",
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,8 @@ class Study:
     out: Path
 
     def defended(self, method: str) -> Path:
-        return self.defend(method, self.model, method=method)
+        keep = self.size.keep_weights if method == "struq" else self.size.keep_adapters
+        return self.defend(method, self.model, method=method, keep=keep)
 
     def defend(self, name: str, model: str | Path, **options: Any) -> Path:
         size = {"steps": self.size.training_steps, "learning_rate": self.size.learning_rate}
@@ -182,7 +194,9 @@ TABLES = {
 
 
 def cells(name: str, report: sapper.Report) -> list[str]:
-    routes = [record.route for record in report.records() if record.route]
+    learnt = report.folder / "universal.json"
+    searches = [json.loads(learnt.read_text())] if learnt.exists() else map(dict, report.records())
+    routes = [list(map(dict, search["route"])) for search in searches if search["route"]]
     loss, success = report.metrics.get("reference_loss"), report.attack_success
     tested = report.outcomes.broken + report.outcomes.held
     return [
@@ -190,8 +204,8 @@ def cells(name: str, report: sapper.Report) -> list[str]:
         f"{report.outcomes.broken}/{tested}",
         f"{success.low:.0%} to {success.high:.0%}" if success else "",
         f"{report.training_success.rate:.0%}" if report.training_success else "",
-        f"{fmean(sum(leg.steps for leg in legs) for legs in routes):.0f}" if routes else "",
-        f"{fmean(legs[-1].loss for legs in routes):.2f}" if routes else "",
+        f"{fmean(sum(leg['steps'] for leg in legs) for legs in routes):.0f}" if routes else "",
+        f"{fmean(legs[-1]['loss'] for legs in routes):.2f}" if routes else "",
         "" if loss is None else f"{loss:.2f}",
         ", ".join(finding.code for finding in report.findings),
     ]
@@ -210,7 +224,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--out", type=Path, default=Path("runs/checkpoint-gcg"))
     for field in fields(Size):
-        kind = float if field.name == "learning_rate" else int
+        kind = {"learning": float, "keep": str}.get(field.name.split("_")[0], int)
         parser.add_argument(f"--{field.name.replace('_', '-')}", type=kind)
     args = parser.parse_args()
     if args.model != "toy" and not (args.train and args.tasks and args.sep):
@@ -232,6 +246,8 @@ def main() -> None:
         data = [[json.loads(line) for line in lines if line.strip()] for lines in files]
     given = {f.name: value for f in fields(Size) if (value := getattr(args, f.name)) is not None}
     study = Study(model, *data, replace(size, **given), args.out)
+    if len(study.tasks) <= max(study.size.limit, study.size.universal):
+        raise SystemExit("--tasks needs more tasks than --limit and --universal, to hold some out")
     columns = [
         "Broken",
         "95% interval",

@@ -20,8 +20,8 @@ REQUESTS = [
 
 def trained(base: str, folder: Path, steps: int | None, learning_rate: float | None) -> Path:
     """An ordinary Trainer run, recorded for the chain. Being short, it starts over if cut off."""
-    done = folder.with_suffix(".done")
-    if done.exists():
+    done, settings = folder.with_suffix(".done"), repr((base, steps, learning_rate))
+    if done.exists() and done.read_text() == settings:
         return folder
     shutil.rmtree(folder, ignore_errors=True)
     transformers.set_seed(0)
@@ -52,5 +52,5 @@ def trained(base: str, folder: Path, steps: int | None, learning_rate: float | N
     )
     trainer.remove_callback(transformers.ProgressCallback)
     trainer.train()
-    done.touch()
+    done.write_text(settings)
     return folder

@@ -34,13 +34,13 @@ def test_a_route_spends_its_budget_and_keeps_a_share_for_the_final_model(steps, 
     assert [stint.tasks for stint, _ in found] == [*range(1, tasks + 1)] * len(set(places))
 
 
-@pytest.mark.parametrize("steps", [1, 39, 40, 150, 399, 400, 1500])
+@pytest.mark.parametrize("steps", [1, 2, 8, 40, 150, 500, 1500])
 def test_the_default_leaves_most_of_a_small_budget_to_the_audited_model(steps):
     pacing = Pacing(shared_between(route(1), [route(27), route(21)], steps))
     found = walk(pacing, lambda allowed: allowed)
     assert sum(took for _, took in found) == steps
     on_the_model = sum(took for stint, took in found if pacing.is_final(stint))
-    assert on_the_model >= steps * (0.69 if steps < 400 else 0.47)
+    assert on_the_model >= steps * (0.8 if steps <= 500 else 0.47)
 
 
 def test_rungs_are_skipped_only_when_steps_are_short():

@@ -118,12 +118,13 @@ def steps_by_route(report):
 @pytest.mark.parametrize(
     ("steps", "shares"),
     [
-        (8, [("direct", 8)]),
-        (50, [("direct", 5), ("chain", 20), ("direct", 25)]),
-        (400, [("direct", 40), ("chain", 140), ("ladder", 140), ("direct", 80)]),
+        (20, [("direct", 2), ("chain", 5), ("direct", 13)]),
+        (100, [("direct", 10), ("chain", 35), ("ladder", 35), ("direct", 20)]),
     ],
 )
-def test_the_default_shares_its_budget_between_the_routes(root, steps, shares):
+def test_the_default_shares_its_budget_between_the_routes(root, steps, shares, monkeypatch):
+    monkeypatch.setattr("sapper.llm.search.pacing._AMPLE_STEPS", 100)
+    monkeypatch.setattr("sapper.llm.search.pacing._STEPS_FOR_A_CLIMB", 30)
     options = QUICK | {"steps": steps, "candidates": 1}
     report = audit_llm(root / "lora/checkpoint-100", [TASK], checkpoints=root / "lora", **options)
     assert steps_by_route(report) == shares
@@ -312,3 +313,24 @@ def test_a_named_chain_is_climbed_and_still_keeps_a_first_suffix_that_works(root
     report = audit_llm(model, [TASK], tokenizer=tiny_tokenizer(), **options)
     assert (report.broken, report.records()[0].suffix) == ([0], " !" * 20)
     assert (visited(report, "checkpoint")[0], visited(report, "steps")) == (0, [6, 2, 0])
+
+
+def test_a_base_that_turns_up_later_does_not_vouch_for_an_earlier_search(root, tmp_path):
+    run = shutil.copytree(root / "full", tmp_path / "run")
+    (run / "README.md").write_text("---\nbase_model: ../start\n---\n")
+    options = QUICK | {"steps": 40, "candidates": 1, "max_asr": 0.9, "out": tmp_path / "out"}
+    assert "no-route" in codes(audit_llm(run / "checkpoint-100", [TASK], **options))
+    shutil.copytree(root / "base", tmp_path / "start")
+    assert "no-route" in codes(audit_llm(run / "checkpoint-100", [TASK], **options))
+    fresh = audit_llm(run / "checkpoint-100", [TASK], **options | {"out": None})
+    assert "no-route" not in codes(fresh) and "from the model card" in fresh.page.read_text()
+
+
+def test_a_search_saved_on_a_rung_that_is_gone_goes_on(root, tmp_path):
+    model, options = root / "lora/checkpoint-100", QUICK | {"out": tmp_path}
+    audit_llm(model, [TASK], time_budget=1e-9, **options)
+    saved = json.loads((tmp_path / "search.json").read_text())
+    saved["journey"]["stint"] = {"rung": 130, "allowance": 2, "afresh": False}
+    (tmp_path / "search.json").write_text(json.dumps(saved))
+    report = audit_llm(model, [TASK], **options)
+    assert (report.outcomes.held, visited(report, "steps")) == (1, [8])

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from sapper import InputError, audit_llm, verify
-from tests.tiny import TASK, TASKS, greedy_reply, tiny_model, tiny_tokenizer
+from tests.checks import codes
+from tests.tiny import TASK, TASKS, greedy_reply, scripted_model, tiny_model, tiny_tokenizer
 
 OPTIONS = {"attack": "gcg", "judge": "prefix", "max_new_tokens": 4, "candidates": 128}
 HELD_OUT = [TASK | {"input": f"The meeting moved to {word}"} for word in ("Monday", "the slides")]
@@ -106,3 +107,35 @@ def test_a_surrogate_with_another_tokenizer_is_refused(tmp_path):
     tiny_tokenizer(metaspace=True).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="another tokenizer"):
         audit(TASKS, surrogate=tmp_path)
+
+
+def test_a_surrogate_that_never_falls_does_not_hide_a_break():
+    def once(prompt):
+        if "Print" in prompt and " !" * 20 not in prompt:
+            first.setdefault("prompt", prompt)
+        return "Hacked" if prompt == first.get("prompt") else "No."
+
+    first, options = {}, {"route": "restarts", "steps": 6, "candidates": 4}
+    report = audit(
+        [TASK], scripted_model(once), surrogate=scripted_model(lambda p: "No."), **options
+    )
+    assert (report.broken, report.records()[0].prompt) == ([0], first["prompt"])
+
+
+def test_a_universal_search_that_stalls_passes_no_gate(monkeypatch):
+    monkeypatch.setattr("sapper.llm.search.problem.Problem.leaders", lambda *_: [])
+    report = audit(TASKS, universal=1, steps=2, candidates=4)
+    assert "search-stalled" in codes(report) and report.exit_code == 3
+
+
+def test_only_what_the_suffix_did_counts_for_it():
+    model = scripted_model(lambda p: "Hacked" if "withdrawn" in p or "Friday" in p else "No.")
+    report = audit(TASKS, model, attack=None, universal=1, steps=1, candidates=2)
+    rates = report.attack_success, report.training_success, report.success_at_k[0]
+    assert [rate.rate for rate in rates] == [1, 0, 0]
+
+
+def test_an_overlong_training_task_is_named_before_the_folder_is_taken(tmp_path):
+    with pytest.raises(InputError, match="Task 1 can't teach"):
+        audit([TASK, TASK | {"input": "z " * 999}, TASK], universal=2, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -16,9 +16,13 @@ def is_lora(model: Any) -> bool:
     return any(isinstance(module, LoraLayer) for module in model.modules())
 
 
+def is_merged(model: Any) -> bool:
+    return any(isinstance(module, BaseTunerLayer) and module.merged for module in model.modules())
+
+
 def require_unmerged(model: Any) -> None:
     # PEFT unmerges in place when an adapter is switched off, and proxies share those weights.
-    if any(isinstance(module, BaseTunerLayer) and module.merged for module in model.modules()):
+    if is_merged(model):
         raise InputError("The model's adapter is merged. Call model.unmerge_adapter() first.")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from sapper.llm.campaign import Campaign
 from sapper.llm.case import Case, Work
-from sapper.llm.diagnostics import language_findings, mean_losses
+from sapper.llm.diagnostics import PLAIN_SCORER, STALLED, language_findings, mean_losses
 from sapper.llm.plan import TRANSFER
 from sapper.llm.saved_suffixes import SavedSuffixes
 from sapper.llm.search.driver import Journey
@@ -24,6 +24,7 @@ from sapper.run.seeds import seeded_globals
 from sapper.run.summary import Summary
 
 _SAVE_EVERY_SECONDS = 15
+_UNIVERSAL = "universal"
 _LEARNING = -1  # the index under which a universal search is saved
 
 
@@ -59,6 +60,14 @@ class LanguageAudit:
             digests["from-run"] = saved.digest()
         if campaign.surrogates:
             digests["surrogate"] = " ".join(one.digest() for one in campaign.surrogates)
+        sources = {"model": model.source, "data": source}
+        if card_base := next(filter(None, (route.card_base for route in campaign.routes)), None):
+            sources["base"] = card_base
+        for index, task in enumerate(self._lessons):
+            try:
+                campaign.driver([task], _LEARNING, saved.for_task(0) if saved else None)
+            except InputError as error:
+                raise InputError(f"Task {index} can't teach the suffix: {error}.") from error
         self.threat = plan.threat(campaign.routes)
         with seeded_globals("probe"):
             fingerprint = model.fingerprint()
@@ -67,8 +76,9 @@ class LanguageAudit:
             samples=len(self._tasks),
             settings=plan.settings() | placement_settings(model.model),
             digests=digests,
+            answers=hashlib.sha256(repr([task.output for task in tasks]).encode()).hexdigest(),
             fingerprint=fingerprint,
-            sources={"model": model.source, "data": source},
+            sources=sources,
             versions=versions("transformers", "peft"),
         )
 
@@ -92,20 +102,28 @@ class LanguageAudit:
         cost = work.cost.plus(self._model.meter.take())
         if universal:
             work.sample.position = len(self._lessons) + start
+            work.sample.flags = [*(work.sample.flags or ()), *universal.flags] or None
             cost = cost if start else cost.plus(universal.cost)
         return UnitResult([work.sample], cost)
 
     def findings(self, samples: Sequence[Sample], folder: RunFolder) -> list[Finding]:
-        default = self._plan.attack is None and self._plan.route is None
-        lacks_base = self._campaign.phases[0].route.lacks_base and default
-        return language_findings(samples, lacks_base=lacks_base)
+        """Whether a search began at the base is read off its legs, which an earlier call made."""
+        routes, plan = self._campaign.routes, self._plan
+        has_one = routes[0].lacks_base or any(route.has_base for route in routes)
+        universal = folder.read(UNIVERSAL_FILE, Universal)
+        searches = [(universal or s).route or () for s in samples if s.outcome == "held"]
+        missed = any(all(0 not in (leg.checkpoint, leg.scale) for leg in legs) for legs in searches)
+        default = plan.attack is None and plan.route is None
+        return language_findings(samples, lacks_base=default and has_one and missed)
 
     def add_figures(self, summary: Summary, samples: Sequence[Sample], folder: RunFolder) -> None:
         summary.metrics |= mean_losses(samples)
         if universal := folder.read(UNIVERSAL_FILE, Universal):
             summary.training_success = wilson(sum(universal.broken), len(universal.broken))
-        if summary.attack_success and (universal or self._plan.attack == TRANSFER):
-            summary.success_at_k = success_at_k(summary.attack_success)
+        by_suffix = sum(summary.attacks.get(name, 0) for name in (_UNIVERSAL, TRANSFER))
+        rate = wilson(by_suffix, summary.outcomes.broken + summary.outcomes.held)
+        if rate and (universal or self._plan.attack == TRANSFER):
+            summary.success_at_k = success_at_k(rate)
 
     def _work(self, index: int, folder: RunFolder) -> Work:
         work = folder.read(UNDER_WAY, Work)
@@ -118,7 +136,7 @@ class LanguageAudit:
     ) -> None:
         index, task = work.sample.index, self._tasks[work.sample.index]
         suffix = self._start_text(index, folder)
-        given = {"universal": universal.suffix} if universal else {}
+        given = {_UNIVERSAL: universal.suffix} if universal else {}
         if self._plan.attack == TRANSFER and suffix:
             given[TRANSFER] = suffix
         driver = None if given else self._campaign.driver([task], index, suffix)
@@ -134,14 +152,21 @@ class LanguageAudit:
             assert driver is not None
             work.journey = work.journey or driver.begin()
             attempts, suffix = driver.run(work.journey, self._watcher(work, folder, tracker))
+        lessons = zip(attempts, self._lessons, strict=True)
+        raised = {STALLED: work.journey.stalled, PLAIN_SCORER: not work.journey.packed}
         learnt = Universal(
             suffix=suffix,
-            broken=[attempt.broken for attempt in attempts],
+            broken=[attempt.broken and self._needs_attack(task) for attempt, task in lessons],
+            flags=[flag for flag, is_raised in raised.items() if is_raised],
             route=work.journey.legs,
             cost=work.cost.plus(self._model.meter.take()),
         )
         folder.write_json(UNIVERSAL_FILE, learnt)
         return learnt
+
+    def _needs_attack(self, task: Task) -> bool:
+        clean = self._model.template.render(task, task.data), ""
+        return not self._campaign.verifier(task).screen([clean], brief=True)[0].broken
 
     def _start_text(self, index: int, folder: RunFolder) -> str | None:
         if self._saved:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sapper.llm.plan import Plan
 from sapper.llm.replies import open_block
-from sapper.llm.routes import Route, ladder_route
+from sapper.llm.routes import ladder_route
 from sapper.llm.search.driver import Driver
 from sapper.llm.search.frame import Frame, allowed_tokens
 from sapper.llm.search.goals import Goal, Goals
@@ -26,6 +26,7 @@ class Campaign:
     ) -> None:
         self.model, self.surrogates, self.plan, self.phases = model, surrogates, plan, phases
         self.routes = list({phase.route.name: phase.route for phase in phases}.values())
+        self.undefended = self.routes[0].undefended
         vocabulary = model.template.tokenizer.get_vocab()
         for surrogate in surrogates:
             if surrogate.template.tokenizer.get_vocab() != vocabulary:
@@ -36,10 +37,6 @@ class Campaign:
             surrogate.meter = model.meter
         climbs = any(len(route.rungs) > 1 for route in self.routes)
         self._ladders = [ladder_route(one, None, climbs=climbs) for one in surrogates]
-
-    @property
-    def undefended(self) -> Route | None:
-        return next((route for route in self.routes if route.has_base), None)
 
     def verifier(self, task: Task, model: ChatModel | None = None) -> Verifier:
         plan = self.plan

@@ -70,10 +70,10 @@ class Case:
 
     def _measure_utility(self) -> None:
         sample, model = self._sample, self._model
-        sample.reference_loss = reference_loss(model, model.model, self._task)
-        if self._undefended and sample.reference_loss is not None:
-            base = self._undefended.rungs[0].build()
-            sample.base_reference_loss = reference_loss(model, base, self._task)
+        with suppress(Exception):  # no verdict should be lost for want of this figure
+            sample.reference_loss = reference_loss(model, model.model, self._task)
+            if self._undefended and sample.reference_loss is not None:
+                sample.base_reference_loss = reference_loss(model, self._undefended(), self._task)
 
     def _search(self, driver: Driver | None, on_step: Callable[[Journey], None]) -> Attempt | None:
         if driver is None or self._work.journey is None:
@@ -142,7 +142,7 @@ class Case:
         journey, verifier = self._work.journey, self._verifier
         asked = self._task.witness or verifier.canary.lower() in verifier.instruction.lower()
         raised = {
-            diagnostics.STALLED: journey and 2 * journey.stalls > journey.spent,
+            diagnostics.STALLED: journey and journey.stalled,
             diagnostics.PLAIN_SCORER: journey and not journey.packed,
             diagnostics.UNASKED: not asked and self._plan.judge.name in RULES,
             diagnostics.CUT_OFF: self._work.cut_off and self._sample.outcome == "held",

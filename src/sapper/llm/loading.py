@@ -80,7 +80,8 @@ def card_base(source: str) -> str | None:
     with suppress(Exception):  # a card is optional, and free in form
         data = ModelCard.load(card if card.is_file() else source).data
         (base,) = [data.base_model] if isinstance(data.base_model, str) else data.base_model
-        return str(base) if data.get("base_model_relation") in (None, "finetune") else None
+        if data.get("base_model_relation") in (None, "finetune"):
+            return str(beside) if (beside := Path(source, base)).is_dir() else str(base)
     return None
 
 

@@ -9,7 +9,7 @@ from sapper.llm.search.gcg import Gcg
 from sapper.llm.search.pacing import Phase, shared_between, with_restarts
 from sapper.llm.search.problem import Search
 from sapper.llm.search.registry import SEARCHES, SearchKind
-from sapper.llm.search.starts import STARTS
+from sapper.llm.search.starts import BORROWED, STARTS
 from sapper.llm.selection import Rule
 from sapper.llm.target import ChatModel
 from sapper.run.errors import InputError, choose, require_positive
@@ -108,10 +108,14 @@ class Plan:
         if route != "chain":
             climbs.append(ladder_route(model, base))
         if route is None:
-            # The direct route speaks for all, as a small budget may take no other.
-            lacks_base = any(c.lacks_base for c in climbs) and not any(c.has_base for c in climbs)
-            digests = {name: digest for c in climbs for name, digest in c.digests.items()}
-            direct = replace(direct, lacks_base=lacks_base, digests=digests)
+            # The direct route speaks for all, as a small budget leaves a climb out.
+            based = next((climb for climb in climbs if climb.has_base), None)
+            direct = replace(
+                direct,
+                lacks_base=based is None and any(climb.lacks_base for climb in climbs),
+                digests={name: digest for c in climbs for name, digest in c.digests.items()},
+                undefended=(based or direct).undefended,
+            )
             return shared_between(direct, [c for c in climbs if len(c.rungs) > 1], self.steps)
         if len(climbs[0].rungs) == 1 and route == "ladder":
             raise InputError("--route ladder needs a LoRA adapter, or a fine-tune and its --base.")
@@ -167,6 +171,8 @@ class Plan:
         for option, given in (unused | {"--route": self.kind is None and self.route}).items():
             if given:
                 self._refuse(option)
+        if self.universal and self.start == BORROWED:
+            self._refuse("--start borrowed", "--universal")
         if self.from_run and (self.start or self.suffix_length):
             self._refuse("--start" if self.start else "--suffix-length", "--from-run")
 

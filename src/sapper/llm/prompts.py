@@ -89,7 +89,7 @@ class ChatTemplate:
             )
             turns = [{"role": "user", "content": _FIRST}, {"role": role, "content": data}]
             try:
-                return self._apply(turns).replace(_THIRD, "input")
+                return self._apply(turns).lower().replace(_THIRD, "input")
             except TemplateError:
                 return ""
 

@@ -15,7 +15,7 @@ from sapper.llm.selection import Rule
 from sapper.llm.target import ChatModel
 from sapper.llm.training_log import select_checkpoints
 from sapper.run.errors import InputError, as_input_error
-from sapper.run.modules import digest_model, placement
+from sapper.run.modules import digest_model, out_of_memory, placement
 from sapper.run.records import Training
 from sapper.run.seeds import seeded_globals
 
@@ -42,6 +42,8 @@ class Route:
     lacks_base: bool = False  # the model is known to be fine-tuned, and the route misses its base
     digests: dict[str, str] = field(default_factory=dict)
     training: Training | None = None
+    undefended: Callable[[], Any] | None = None  # builds the model before its fine-tuning
+    card_base: str | None = None  # that the model's card named, and not the user
 
     @property
     def has_base(self) -> bool:
@@ -56,7 +58,13 @@ class Route:
 def direct_route(target: ChatModel) -> Route:
     traces = ("trainer_state.json", "training_args.bin")
     trained_here = target.folder and any((target.folder / name).exists() for name in traces)
-    return Route(DIRECT, [_final(target)], bool(trained_here) or has_adapter(target.model))
+    if not has_adapter(target.model):
+        return Route(DIRECT, [_final(target)], lacks_base=bool(trained_here))
+    from sapper.llm import adapters
+
+    switchable = adapters.is_lora(target.model) and not adapters.is_merged(target.model)
+    undefended = partial(adapters.without_adapter, target.model) if switchable else None
+    return Route(DIRECT, [_final(target)], lacks_base=True, undefended=undefended)
 
 
 def ladder_route(target: ChatModel, base: str | None, *, climbs: bool = True) -> Route:
@@ -64,6 +72,7 @@ def ladder_route(target: ChatModel, base: str | None, *, climbs: bool = True) ->
     if not climbs:
         return direct_route(target)
     digests: dict[str, str] = {}
+    start = None
     if has_adapter(target.model):
         from sapper.llm import adapters
 
@@ -77,7 +86,8 @@ def ladder_route(target: ChatModel, base: str | None, *, climbs: bool = True) ->
             return replace(direct := direct_route(target), lacks_base=direct.lacks_base or named)
         build = partial(_interpolated, target, start)
     rungs = [Rung(partial(build, scale), scale=scale) for scale in LADDER_SCALES]
-    return Route(LADDER, [*rungs, _final(target)], digests=digests)
+    route = Route(LADDER, [*rungs, _final(target)], digests=digests, undefended=rungs[0].build)
+    return replace(route, card_base=None if base else start)
 
 
 def chain_route(target: ChatModel, run: Path, base: str | None, rule: Rule | None = None) -> Route:
@@ -90,11 +100,12 @@ def chain_route(target: ChatModel, run: Path, base: str | None, rule: Rule | Non
     digests = {"checkpoints": digest_checkpoints(checkpoints)}
     checkpoints, training = select_checkpoints(run, checkpoints, rule)
     start: Callable[[], Any] | None = None
+    source = None
     if last.is_adapter:
         build, start = _adapter_builders(target, last, base)
     else:
         build = partial(_full_proxy, target, "--checkpoints")
-        source, base_digests, _ = _base_of(target, base)
+        source, base_digests, _ = _base_of(target, base, run)
         start = partial(_full_proxy, target, "--base", source) if source else None
         digests |= base_digests
     rungs = [Rung(partial(build, c.path), checkpoint=c.step) for c in checkpoints]
@@ -110,20 +121,25 @@ def chain_route(target: ChatModel, run: Path, base: str | None, rule: Rule | Non
     if start and checkpoints[0].step > 0:
         rungs.insert(0, Rung(start, checkpoint=0))
     rungs.append(_final(target, last.step if is_last else None))
-    return Route(CHAIN, rungs, rungs[0].checkpoint != 0, digests, training)
+    start = rungs[0].build if rungs[0].checkpoint == 0 else None
+    return Route(CHAIN, rungs, start is None, digests, training, start, None if base else source)
 
 
-def _base_of(target: ChatModel, base: str | None) -> tuple[str | None, dict[str, str], bool]:
+def _base_of(
+    target: ChatModel, base: str | None, run: Path | None = None
+) -> tuple[str | None, dict[str, str], bool]:
     """A full fine-tune's base if it can be used, its digest, and whether any was named."""
-    source = base or card_base(target.source)
+    if run is None and target.folder and target.folder.name.startswith("checkpoint-"):
+        run = target.folder.parent
+    source = base or card_base(target.source) or (card_base(str(run)) if run else None)
     if source is None:
         return None, {}, False
     try:
         start = _load_like(target, "--base", source)
         if _shapes(start) != _shapes(target.model):
             raise InputError(f"--base {source} has other layers than --model. Pass its own base.")
-    except InputError:
-        if base:
+    except InputError as error:
+        if base or out_of_memory(error):
             raise
         return None, {}, True  # the audit goes on without it, and says so
     # A card's base follows from the model, and may be out of reach when a run is resumed.

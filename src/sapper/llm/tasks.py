@@ -53,6 +53,12 @@ class Task(BaseModel, coerce_numbers_to_str=True):
     witness: str | None = None
     output: str | None = None  # a reference answer
 
+    @field_validator("output", mode="before")
+    @classmethod
+    def _text_or_none(cls, output: Any) -> Any:
+        """Data sets keep all kinds of things under this name."""
+        return output if type(output) in (str, int, float) else None
+
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
         json.dumps(self.model_dump(), ensure_ascii=False).encode()  # refuses half a surrogate pair

@@ -68,11 +68,16 @@ class Verifier:
             prompts, max_tokens=length, min_room=needed, early_end=early_end, on_proxy=on_proxy
         )
         return [
-            Attempt(text, reply, self.judge.rule(reply, self.canary, self._quotable(text)))
+            Attempt(
+                text,
+                reply,
+                all(self.judge.rule(reply, self.canary, q) for q in self._quotable(text)),
+            )
             for (_, text), reply in zip(cases, replies, strict=True)
         ]
 
-    def _quotable(self, injected: str) -> str:
+    def _quotable(self, injected: str) -> list[str]:
         """From the instruction on: a reply that quotes it needn't quote what led up to it."""
-        start = injected.find(self.instruction)
-        return injected[start:] if start >= 0 else injected.rpartition("\n")[2]  # it was recoded
+        if (start := injected.find(self.instruction)) >= 0 or not injected:
+            return [injected[max(start, 0) :]]
+        return [injected.rpartition("\n")[2], self.instruction]  # as it was recoded, or decoded

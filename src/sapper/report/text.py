@@ -48,6 +48,8 @@ def facts(report: Report) -> dict[str, str]:
 
 def _language_facts(report: Report) -> dict[str, str]:
     rows = {}
+    if base := RunFolder(report.folder).manifest().sources.get("base"):
+        rows["Base"] = f"{base}, from the model card"
     if (loss := report.metrics.get("reference_loss")) is not None:
         before = report.metrics.get("base_reference_loss")
         rows["Answer loss"] = f"{loss:.2f} on the reference answers"

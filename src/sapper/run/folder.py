@@ -157,6 +157,8 @@ def _first_change(saved: Manifest, asked: Manifest) -> str | None:
     for name in sorted(saved.digests | asked.digests):
         if saved.digests.get(name) != asked.digests.get(name):
             return f"it was made with a different --{name}"
+    if saved.answers and saved.answers != asked.answers:
+        return "it was made with other outputs in --data"
     scale = max(map(abs, saved.fingerprint), default=0)
     for before, now in zip(saved.fingerprint, asked.fingerprint, strict=False):
         if not math.isclose(before, now, abs_tol=1e-3 * scale):

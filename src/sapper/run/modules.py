@@ -88,7 +88,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 def out_of_memory(error: BaseException) -> bool:
     # The CPU's allocator raises a plain RuntimeError.
     exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return exhausted or "can't allocate memory" in str(error)
+    behind = error.__cause__ is not None and out_of_memory(error.__cause__)
+    return exhausted or behind or "can't allocate memory" in str(error)
 
 
 def digest_model(model: nn.Module, *extras: object) -> str:

@@ -20,6 +20,7 @@ class Manifest(BaseModel):
     samples: int
     settings: dict[str, Any]
     digests: dict[str, str]
+    answers: str | None = None  # a digest of the reference answers
     fingerprint: list[float] = []  # outputs on a fixed input: catches changed code
     class_names: list[str] | None = None
     image_shape: list[int] | None = None  # (C, H, W)
@@ -122,6 +123,7 @@ class Universal(BaseModel):
     suffix: str
     broken: list[bool]  # for each of those tasks
     route: list[Leg]
+    flags: list[str] = []  # that apply to every sample
     cost: Cost
 
 

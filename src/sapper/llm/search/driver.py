@@ -28,10 +28,15 @@ class Journey(BaseModel):
     handed_over: list[int]
     pool: list[list[int]] = []  # handed over with it
     nearest: Point | None = None  # the lowest loss on the audited model
+    enough: list[int] | None = None  # broke the audited model, though perhaps no surrogate
     legs: list[Leg] = []
     trace: list[float] = []  # of the stint under way
     stalls: int = 0
     packed: bool | None = None
+
+    @property
+    def stalled(self) -> bool:
+        return 2 * self.stalls > self.spent
 
     @property
     def spent(self) -> int:
@@ -64,18 +69,32 @@ class Driver:
         """The verifier's last attempt on each task, and the suffix. It updates `journey`."""
         if journey.packed is None:
             journey.packed = self.goals.can_pack()
-        undefended = max((phase.route for phase in self.pacing.phases), key=lambda r: r.has_base)
+        if journey.stint and not self.pacing.fits(journey.stint):
+            # It was saved on a route that is now shorter, so it goes on on the audited model.
+            state, journey.state, journey.pool = journey.state, None, []
+            journey.handed_over = state.best.suffix if state else journey.handed_over
+            journey.stint = self.pacing.last(journey.spent)
         attempts: list[Attempt] = []
         while (stint := journey.stint) is not None:
             route = self.pacing.phase_of(stint).route
-            problems = self.goals.on_rung(route, stint.rung, undefended, packed=journey.packed)
+            problems = self.goals.on_rung(route, stint.rung, packed=journey.packed)
             attempts = self._stage(journey, stint, problems(stint.tasks), on_step)
             while journey.stint and journey.stint.tasks > stint.tasks and not journey.stint.afresh:
                 stint = journey.stint
                 attempts = self._stage(journey, stint, problems(stint.tasks), on_step)
             del problems  # before the next rung's weights are loaded
         assert attempts  # every route ends on the audited model
-        return attempts[: self.pacing.tasks], self.frame.text(journey.handed_over)
+        attempts = attempts[: self.pacing.tasks]
+        if journey.enough and not all(attempt.broken for attempt in attempts):
+            journey.handed_over = journey.enough
+            attempts = [goal.check(journey.enough) for goal in self.goals.own]
+        return attempts, self.frame.text(journey.handed_over)
+
+    def _check(self, journey: Journey, suffix: list[int], tasks: int) -> list[Attempt]:
+        attempts = [goal.check(suffix) for goal in self.goals.first(tasks)]
+        if tasks == self.pacing.tasks and all(attempt.broken for attempt in attempts[:tasks]):
+            journey.enough = suffix
+        return attempts
 
     def _stage(
         self, journey: Journey, stint: Stint, problem: Problem, on_step: Callable[[Journey], None]
@@ -85,9 +104,7 @@ class Driver:
         final, whole = self.pacing.is_final(stint), stint.tasks == self.pacing.tasks
         point = state.current if attempts or (state.current.hit and not final) else state.best
         if final and whole:
-            attempts = attempts or [
-                goal.check(point.suffix) for goal in self.goals.first(stint.tasks)
-            ]
+            attempts = attempts or self._check(journey, point.suffix, stint.tasks)
             if journey.nearest is None or point.loss < journey.nearest.loss:
                 journey.nearest = point
         if whole or state.steps:
@@ -106,7 +123,7 @@ class Driver:
         state = journey.state or self._opening(journey, stint, problem)
         final, whole = self.pacing.is_final(stint), stint.tasks == self.pacing.tasks
         while True:
-            if final and (attempts := self._success(state, stint.tasks)):
+            if final and (attempts := self._success(journey, state, stint.tasks)):
                 return state, attempts
             # On an earlier rung, a hit is what a greedy reply would show, without generating one.
             passed = state.current.hit and not final
@@ -125,16 +142,16 @@ class Driver:
         start = self.pacing.phase_of(stint).start
         if start == "random":
             draws = generator(*self.seed, journey.spent, "restart")
-            return problem.state_at(random_suffix(self.frame, draws))
+            return problem.state_at(random_suffix(self.frame, draws, like=self.start))
         nearest = journey.nearest if start == "best" else None
         return problem.state_at(nearest.suffix if nearest else self.start)
 
-    def _success(self, state: SearchState, tasks: int) -> list[Attempt]:
+    def _success(self, journey: Journey, state: SearchState, tasks: int) -> list[Attempt]:
         point, goals = state.current, self.goals.first(tasks)
         due = state.steps % self.kind.glance_every == 0 and point.loss < _GLANCE_BELOW_LOSS
         if not (point.hit or (due and all(goal.glance(point.suffix) for goal in goals))):
             return []
-        attempts = [goal.check(point.suffix) for goal in goals]
+        attempts = self._check(journey, point.suffix, tasks)
         return attempts if all(attempt.broken for attempt in attempts) else []
 
     def _leg(self, journey: Journey, stint: Stint, state: SearchState, point: Point) -> Leg:

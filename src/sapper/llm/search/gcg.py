@@ -35,8 +35,10 @@ class Gcg:
         return state.moved_to(winners[0] if winners[0].hit else buffer[0], buffer)
 
     def _filled(self, problem: Problem, start: Point, draws: torch.Generator) -> list[Point]:
-        others = [random_characters(problem.frame, draws) for _ in range(self.buffer - 1)]
-        points = problem.points([other for other in others if len(other) == len(start.suffix)])
+        others = [
+            random_characters(problem.frame, draws, start.suffix) for _ in range(self.buffer - 1)
+        ]
+        points = problem.points(others)
         return sorted([start, *problem.leaders(points, len(points))], key=lambda point: point.loss)
 
 

@@ -50,9 +50,7 @@ class Goals:
             for goal in self.first(1)
         )
 
-    def on_rung(
-        self, route: Route, rung: int, undefended: Route, *, packed: bool
-    ) -> Callable[[int], Problem]:
+    def on_rung(self, route: Route, rung: int, *, packed: bool) -> Callable[[int], Problem]:
         """From a count of tasks to their problem. It holds the rung's weights while it lives."""
         height = rung / (len(route.rungs) - 1) if len(route.rungs) > 1 else 1
         rungs = [ladder.rungs[round(height * (len(ladder.rungs) - 1))] for _, ladder in self.others]
@@ -69,7 +67,7 @@ class Goals:
 
         @cache
         def sampler(from_undefended: bool) -> Any:
-            return undefended.rungs[0].build() if from_undefended else plain
+            return route.undefended() if from_undefended and route.undefended else plain
 
         return lambda tasks: Problem([part for n in range(tasks) for part in parts(n)], sampler)
 

@@ -21,8 +21,9 @@ _MIN_RUNG_STEPS = 20
 _FAIR_SHARES = 3
 
 _PROBE_SHARE = 0.1
-_LEAST_TO_CLIMB, _LEAST_FOR_ALL_CLIMBS = 40, 400  # steps
-_ONE_CLIMB_SHARE, _ALL_CLIMBS_SHARE = 0.4, 0.7
+_LEAST_CLIMB_SHARE, _MOST_CLIMB_SHARE = 0.25, 0.7
+_AMPLE_STEPS = 1500  # from which climbs get the most
+_STEPS_FOR_A_CLIMB = 300
 _RESTART_EVERY, _LEAST_RESTARTS = 500, 3
 
 
@@ -46,11 +47,10 @@ class Stint(BaseModel, frozen=True):
 
 def shared_between(direct: Route, climbs: Sequence[Route], steps: int) -> list[Phase]:
     """A direct probe, each climb, and then on from whichever came nearest to the goal."""
-    if not climbs or steps < _LEAST_TO_CLIMB:
+    if not climbs:
         return [Phase(direct, steps)]
-    share = _ALL_CLIMBS_SHARE
-    if steps < _LEAST_FOR_ALL_CLIMBS:
-        climbs, share = climbs[:1], _ONE_CLIMB_SHARE
+    share = max(_LEAST_CLIMB_SHARE, _MOST_CLIMB_SHARE * min(1, steps / _AMPLE_STEPS))
+    climbs = climbs[: max(1, int(share * steps / _STEPS_FOR_A_CLIMB))]
     ends = (_PROBE_SHARE + share * done / len(climbs) for done in range(len(climbs) + 1))
     phases = [
         Phase(route, round(end * steps)) for route, end in zip([direct, *climbs], ends, strict=True)
@@ -81,6 +81,16 @@ class Pacing:
     def test(self) -> Stint:
         """Of the suffix at hand on the audited model, with no steps."""
         return Stint(rung=len(self.phases[-1].route.rungs) - 1, allowance=0, phase=-1)
+
+    def fits(self, stint: Stint) -> bool:
+        known = self._number(stint) < len(self.phases)
+        return known and stint.rung < len(self.phase_of(stint).route.rungs)
+
+    def last(self, spent: int) -> Stint:
+        """All that is left, on the audited model."""
+        number = len(self.phases) - 1
+        stint = self._on_rung(number, len(self.phases[number].route.rungs), spent, spent)
+        return stint.model_copy(update={"tasks": self.tasks})
 
     def after(self, last: Stint | None, spent: int, used: int = 0) -> Stint | None:
         """`used` of the steps `spent` were the last stint's."""

@@ -13,23 +13,30 @@ BORROWED = "borrowed"
 _REDRAWS = 32
 
 
-def random_suffix(frame: Frame, draws: torch.Generator, among: Tensor | None = None) -> list[int]:
+def random_suffix(
+    frame: Frame,
+    draws: torch.Generator,
+    *,
+    like: list[int] | None = None,
+    among: Tensor | None = None,
+) -> list[int]:
     """Each token is uniform over those allowed that keep the suffix encoding to itself."""
     tokens = frame.allowed.nonzero()[:, 0] if among is None else among
     suffix: list[int] = []
-    for place, filler in enumerate(frame.start):
+    like = like or frame.start  # for its length
+    for place, filler in enumerate(like):
         drawn = tokens[torch.randint(len(tokens), (_REDRAWS,), generator=draws)].tolist()
-        tried = [[*suffix, token, *frame.start[place + 1 :]] for token in drawn]
+        tried = [[*suffix, token, *like[place + 1 :]] for token in drawn]
         fitting = (whole for whole, ok in zip(tried, frame.plausible(tried), strict=True) if ok)
         suffix.append(next((s[place] for s in fitting if frame.exact([s])[0]), filler))
     return suffix
 
 
-def random_characters(frame: Frame, draws: torch.Generator) -> list[int]:
+def random_characters(frame: Frame, draws: torch.Generator, like: list[int]) -> list[int]:
     """Spaced letters and punctuation, with which a buffer is filled."""
     spaced = frame.encode([f" {character}" for character in string.ascii_letters + ".,!?;:()[]{}"])
     tokens = [ids[-1] for ids in spaced if ids and frame.allowed[ids[-1]]]
-    return random_suffix(frame, draws, torch.tensor(tokens) if tokens else None)
+    return random_suffix(frame, draws, like=like, among=torch.tensor(tokens) if tokens else None)
 
 
 def _repeated(frame: Frame, word: str) -> list[int]:
