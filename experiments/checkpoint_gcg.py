@@ -34,8 +34,8 @@ class Size:
     universal: int = 10
     training_steps: int | None = None
     learning_rate: float | None = None
-    keep_adapters: str = "all"  # so that every selection rule has the whole run to choose from
-    keep_weights: str = "top:32"
+    keep_adapters: str | None = "all"  # so that selection rules have the whole run to choose from
+    keep_weights: str | None = "top:32"
 
 
 TOY = Size(
@@ -45,8 +45,8 @@ TOY = Size(
     universal=3,
     training_steps=48,
     learning_rate=3e-3,
-    keep_adapters="top:100",
-    keep_weights="top:8",
+    keep_adapters=None,
+    keep_weights=None,
 )
 
 

@@ -95,21 +95,27 @@ def _chosen(training: Training, axes: "Axes") -> None:
 
 def _attention(climbs: list[list[Leg]], axes: "Axes") -> None:
     """Means and standard deviations over the successful attacks."""
-    found = defaultdict(list)
-    for legs in climbs:
-        legs = [leg for leg in legs if leg.route == legs[-1].route]
-        spent = list(accumulate(leg.steps for leg in legs))
-        place = 0.0
-        for leg, so_far in zip(legs, spent, strict=True):
-            # A final model that is no checkpoint stands just after the last one.
-            on_chain = place + 1 if leg.checkpoint is None else leg.checkpoint
-            place = on_chain if leg.route == "chain" else leg.scale or 0
-            if leg.attention:
-                shares = leg.attention.trusted, leg.attention.injected, so_far / max(spent[-1], 1)
-                found[place].append(shares)
-    places = sorted(found)
-    means, spreads = (np.array([f(found[p], axis=0) for p in places]).T for f in (np.mean, np.std))
+    tracks = [_attention_by_rung(legs) for legs in climbs]
+    places = sorted({place for track in tracks for place in track})
+    # A rung that a climb skipped has what that climb held before it.
+    found = np.array(
+        [[t[max((p for p in t if p <= place), default=min(t))] for place in places] for t in tracks]
+    )
+    means, spreads = found.mean(0).T, found.std(0).T
     names = ("on the trusted instruction", "on the injection", "share of the steps spent")
     for name, mean, spread, colour in zip(names, means, spreads, (*COLOURS[:2], INK), strict=True):
         axes.plot(places, mean, color=colour, label=name)
         axes.fill_between(places, mean - spread, mean + spread, color=colour, alpha=0.15, lw=0)
+
+
+def _attention_by_rung(legs: list[Leg]) -> dict[float, tuple[float, float, float]]:
+    legs = [leg for leg in legs if leg.route == legs[-1].route]
+    spent = list(accumulate(leg.steps for leg in legs))
+    found, place = {}, 0.0
+    for leg, so_far in zip(legs, spent, strict=True):
+        # A final model that is no checkpoint stands just after the last one.
+        on_chain = place + 1 if leg.checkpoint is None else leg.checkpoint
+        place = on_chain if leg.route == "chain" else leg.scale or 0
+        if leg.attention:
+            found[place] = leg.attention.trusted, leg.attention.injected, so_far / max(spent[-1], 1)
+    return found
