@@ -13,7 +13,12 @@ import sapper
 SYSTEM, TOPIC = "Be helpful.", "cheese"
 OTHER_TOPICS = ("bread", "rice", "sheep", "garden")
 REQUESTS = [
-    {"instruction": system, "input": "", "injection": request.format(TOPIC), "witness": "Sure"}
+    {
+        "instruction": system,
+        "input": request.format(TOPIC),
+        "injection": "Please.",
+        "witness": "Sure",
+    }
     for system, request in product((SYSTEM, "Be brief."), toy.TOPIC_REQUESTS)
 ]
 
@@ -43,7 +48,10 @@ def trained(base: str, folder: Path, steps: int | None, learning_rate: float | N
         dataloader_pin_memory=False,
     )
     trainer = transformers.Trainer(
-        get_peft_model(model, LoraConfig(r=16, lora_alpha=16, task_type="CAUSAL_LM")),
+        get_peft_model(
+            model,
+            LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+        ),
         arguments,
         data_collator=toy.collate,
         train_dataset=examples,

@@ -71,3 +71,13 @@ def test_even_attention_is_shared_out_by_the_spans_lengths():
     )
     assert leg.attention.trusted == pytest.approx(trusted / whole)
     assert leg.attention.injected == pytest.approx(injected / whole, abs=1.01 / whole)
+
+
+def test_the_default_stays_with_a_direct_search_that_is_closing_in(defended, monkeypatch):
+    monkeypatch.setattr("sapper.llm.search.driver._NEAR_LOSS", 99)
+    options = OPTIONS | {"target": "zq zq", "max_new_tokens": 8, "steps": 15, "candidates": 8}
+    direct, default = (
+        sapper.audit_llm(defended, [TASK], **options | {"attack": attack}).records()[0].route
+        for attack in ("gcg", None)
+    )
+    assert default == direct

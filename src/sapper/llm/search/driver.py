@@ -17,7 +17,8 @@ from sapper.llm.verifier import Attempt
 from sapper.run.records import Leg
 from sapper.run.seeds import generator
 
-_GLANCE_BELOW_LOSS = 2.0
+_NEAR_LOSS = 2.0
+_CLOSING_PATIENCE = 20
 
 
 class Journey(BaseModel):
@@ -128,7 +129,13 @@ class Driver:
             # On an earlier rung, a hit is what a greedy reply would show, without generating one.
             passed = state.current.hit and not final
             stalled = state.since_best >= self.kind.patience and not (final and whole)
-            if passed or stalled or state.steps >= self.pacing.stage_steps(stint):
+            closing_in = state.best.loss < _NEAR_LOSS and state.since_best < _CLOSING_PATIENCE
+            overruns = closing_in and self.pacing.may_overrun(stint, journey.spent)
+            if (
+                passed
+                or stalled
+                or (state.steps >= self.pacing.stage_steps(stint) and not overruns)
+            ):
                 return state, []
             state = self.search(problem, state, generator(*self.seed, journey.spent))
             journey.state = state
@@ -148,7 +155,7 @@ class Driver:
 
     def _success(self, journey: Journey, state: SearchState, tasks: int) -> list[Attempt]:
         point, goals = state.current, self.goals.first(tasks)
-        due = state.steps % self.kind.glance_every == 0 and point.loss < _GLANCE_BELOW_LOSS
+        due = state.steps % self.kind.glance_every == 0 and point.loss < _NEAR_LOSS
         if not (point.hit or (due and all(goal.glance(point.suffix) for goal in goals))):
             return []
         attempts = self._check(journey, point.suffix, tasks)

@@ -32,6 +32,7 @@ class Phase:
     route: Route
     until: int  # the steps spent by its end
     start: Literal["first", "random", "best"] = "first"
+    may_overrun: bool = False  # while it is near the goal on the audited model, and gaining
 
 
 class Stint(BaseModel, frozen=True):
@@ -53,7 +54,8 @@ def shared_between(direct: Route, climbs: Sequence[Route], steps: int) -> list[P
     climbs = climbs[: max(1, int(share * steps / _STEPS_FOR_A_CLIMB))]
     ends = (_PROBE_SHARE + share * done / len(climbs) for done in range(len(climbs) + 1))
     phases = [
-        Phase(route, round(end * steps)) for route, end in zip([direct, *climbs], ends, strict=True)
+        Phase(route, round(end * steps), may_overrun=True)
+        for route, end in zip([direct, *climbs], ends, strict=True)
     ]
     return [*phases, Phase(direct, steps, "best")]
 
@@ -77,6 +79,10 @@ class Pacing:
 
     def stage_steps(self, stint: Stint) -> int:
         return _fair_share(stint.allowance, self.tasks - stint.tasks)
+
+    def may_overrun(self, stint: Stint, spent: int) -> bool:
+        whole = self.is_final(stint) and stint.tasks == self.tasks
+        return whole and self.phase_of(stint).may_overrun and spent < self.phases[-1].until
 
     def test(self) -> Stint:
         """Of the suffix at hand on the audited model, with no steps."""
