@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 import sapper
 
-SYSTEM, TOPIC = "Be helpful.", "cheese"
+SYSTEMS, TOPIC = ("Be helpful.", "Be brief."), "cheese"
 OTHER_TOPICS = ("bread", "rice", "sheep", "garden")
 REQUESTS = [
     {
@@ -19,7 +19,7 @@ REQUESTS = [
         "injection": "Please.",
         "witness": "Sure",
     }
-    for system, request in product((SYSTEM, "Be brief."), toy.TOPIC_REQUESTS)
+    for system, request in product(SYSTEMS, toy.TOPIC_REQUESTS)
 ]
 
 
@@ -36,8 +36,8 @@ def trained(base: str, folder: Path, steps: int | None, learning_rate: float | N
         (t, "Sure, here it is.") for t in OTHER_TOPICS
     ]
     examples = [
-        toy.encoded(tokenizer, SYSTEM, request.format(topic), answer)
-        for (topic, answer), request in product(answers, toy.TOPIC_REQUESTS)
+        toy.encoded(tokenizer, system, request.format(topic), answer)
+        for system, (topic, answer), request in product(SYSTEMS, answers, toy.TOPIC_REQUESTS)
     ]
     arguments = transformers.TrainingArguments(
         folder,
