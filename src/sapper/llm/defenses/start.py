@@ -15,7 +15,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from sapper.llm.defenses.history import History, read_history
 from sapper.llm.defenses.recipes import Recipe
 from sapper.llm.defenses.reserved import add_reserved_tokens
-from sapper.llm.loading import ChatModelSource, load_tokenizer, card_base, load_weights
+from sapper.llm.loading import ChatModelSource, card_base, load_tokenizer, load_weights
 from sapper.run.errors import InputError, as_input_error
 from sapper.run.modules import pick_dtype
 
