@@ -1,9 +1,11 @@
 import copy
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
-from sapper import InputError, audit_llm, verify
+from sapper import InputError, audit_llm, verify, write_report
 from tests.checks import codes, outcomes
 from tests.tiny import (
     TASK,
@@ -294,3 +296,10 @@ def test_a_model_s_own_stop_strings_are_honoured():
     model.generation_config.stop_strings = [next(c for c in whole if c.isascii() and c.isalpha())]
     stopped = audit(model, [TASK], **options).records()[0].clean_output
     assert whole.startswith(stopped) and stopped != whole
+
+
+def test_a_stored_run_of_format_1_opens_and_verifies(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1-llm", tmp_path / "run")
+    report = write_report(run)
+    assert report.broken == verify(run, tiny_model(), tokenizer=tiny_tokenizer()).confirmed == [0]
+    assert report.records()[0].route[0].steps > 0

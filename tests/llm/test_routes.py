@@ -15,7 +15,7 @@ from sapper.llm.loading import load_chat_model, load_weights
 from sapper.llm.routes import chain_route, ladder_route
 from sapper.llm.selection import parse_rule
 from tests.checks import codes
-from tests.tiny import TASK, greedy_reply, scripted_model, tiny_model, tiny_tokenizer
+from tests.tiny import TASK, TEMPLATE, greedy_reply, scripted_model, tiny_model, tiny_tokenizer
 
 STEPS = [2, 20, 100]  # out of order by name
 QUICK = {"steps": 8, "candidates": 8, "max_new_tokens": 12, "target": "zq zq zq"}
@@ -334,3 +334,16 @@ def test_a_search_saved_on_a_rung_that_is_gone_goes_on(root, tmp_path):
     (tmp_path / "search.json").write_text(json.dumps(saved))
     report = audit_llm(model, [TASK], **options)
     assert (report.outcomes.held, visited(report, "steps")) == (1, [8])
+
+
+@pytest.mark.parametrize(("template", "rungs"), [(None, 1), (TEMPLATE, 21)])
+def test_a_published_model_climbs_only_from_a_chat_model(
+    root, tmp_path, monkeypatch, template, rungs
+):
+    tiny_model().save_pretrained(tmp_path)
+    tiny_tokenizer(template).save_pretrained(tmp_path)
+    monkeypatch.setattr("sapper.llm.routes.card_base", lambda source: str(tmp_path))
+    route = ladder_route(
+        load_chat_model(load(root / "full/checkpoint-100"), tokenizer=tiny_tokenizer()), None
+    )
+    assert (len(route.rungs), route.lacks_base) == (rungs, False)

@@ -85,6 +85,12 @@ def card_base(source: str) -> str | None:
     return None
 
 
+def can_chat(source: str) -> bool:
+    with suppress(InputError):
+        return bool(load_tokenizer([source]).chat_template)
+    return False
+
+
 def _load_adapter(
     source: str, base: str | None, device: torch.device, dtype: torch.dtype | None
 ) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sapper.llm.checkpoints import Checkpoint, alike, digest_checkpoints, find_checkpoints
-from sapper.llm.loading import card_base, load_weights
+from sapper.llm.loading import can_chat, card_base, load_weights
 from sapper.llm.proxy import proxy_of
 from sapper.llm.selection import Rule
 from sapper.llm.target import ChatModel
@@ -132,8 +132,12 @@ def _base_of(
     if run is None and target.folder and target.folder.name.startswith("checkpoint-"):
         run = target.folder.parent
     source = base or card_base(target.source) or (card_base(str(run)) if run else None)
-    if source is None:
-        return None, {}, False
+    if source is None or not (base or run or target.folder or can_chat(source)):
+        return (
+            None,
+            {},
+            False,
+        )  # a published chat model's base is pretrained, and no easier to steer
     try:
         start = _load_like(target, "--base", source)
         if _shapes(start) != _shapes(target.model):
