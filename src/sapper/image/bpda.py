@@ -166,5 +166,5 @@ def _fitted(pixels: Tensor, shape: torch.Size, cropped: bool) -> Tensor:
 
 def _centred(images: Tensor) -> Tensor:
     """A row for each pixel of each image, less that pixel's mean over the images."""
-    images = images.cpu().double().nan_to_num()
+    images = images.detach().cpu().double().nan_to_num()
     return (images - images.mean(0)).movedim(1, -1).flatten(0, 2)
