@@ -1,15 +1,15 @@
 """The commands. Each passes its options to its Python twin under the same names."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Context, Exit, Option, Typer
 
 import sapper
 from sapper.cli import options
 from sapper.cli.defend import defend
-from sapper.cli.options import given
-from sapper.cli.output import show, show_error
+from sapper.cli.options import given, option
+from sapper.cli.output import resumable, show
 
 if TYPE_CHECKING:
     from sapper.report.result import Report
@@ -37,43 +37,39 @@ Channels = Annotated[
 ]
 
 
-def _option(metavar: str, help: str) -> Any:
-    return Option(metavar=metavar, help=help)
-
-
 @audit.command()
 def image(
     context: Context,
     model: Annotated[
         str,
-        _option("SPEC", "FILE.py:factory, package.module:factory, timm:NAME, hf:NAME or FILE.pt2."),
+        option("SPEC", "FILE.py:factory, package.module:factory, timm:NAME, hf:NAME or FILE.pt2."),
     ],
-    data: Annotated[str, _option("PATH", "A folder per class, or an .npz, IDX or CIFAR file.")],
-    eps: Annotated[str, _option("R[,R...]", "Radii for pixels in [0, 1], such as 8/255.")],
+    data: Annotated[str, option("PATH", "A folder per class, or an .npz, IDX or CIFAR file.")],
+    eps: Annotated[str, option("R[,R...]", "Radii for pixels in [0, 1], such as 8/255.")],
     out: options.Out,
-    norm: Annotated[str | None, _option("NAME", "linf (the default), l2, l1 or l0.")] = None,
+    norm: Annotated[str | None, option("NAME", "linf (the default), l2, l1 or l0.")] = None,
     preset: Annotated[
-        str | None, _option("NAME", "fast (the default), or AutoAttack's standard, plus or rand.")
+        str | None, option("NAME", "fast (the default), or AutoAttack's standard, plus or rand.")
     ] = None,
-    attack: Annotated[str | None, _option("NAME", f"One attack alone: {_IMAGE_ATTACKS}.")] = None,
-    steps: Annotated[int | None, _option("N", "Replaces the attack's own count.")] = None,
-    restarts: Annotated[int | None, _option("N", "Runs of the attack. Default: 1.")] = None,
-    queries: Annotated[int | None, _option("N", "For square and hop-skip-jump.")] = None,
-    confidence: Annotated[float | None, _option("LOGITS", "The lead that cw seeks.")] = None,
-    target: Annotated[str | None, _option("CLASS", "The class to reach, or random.")] = None,
-    source: Annotated[str | None, _option("C[,C...]", "Audit only these classes.")] = None,
+    attack: Annotated[str | None, option("NAME", f"One attack alone: {_IMAGE_ATTACKS}.")] = None,
+    steps: Annotated[int | None, option("N", "Replaces the attack's own count.")] = None,
+    restarts: Annotated[int | None, option("N", "Runs of the attack. Default: 1.")] = None,
+    queries: Annotated[int | None, option("N", "For square and hop-skip-jump.")] = None,
+    confidence: Annotated[float | None, option("LOGITS", "The lead that cw seeks.")] = None,
+    target: Annotated[str | None, option("CLASS", "The class to reach, or random.")] = None,
+    source: Annotated[str | None, option("C[,C...]", "Audit only these classes.")] = None,
     surrogate: Annotated[
-        list[str] | None, _option("SPEC", "A model for transfer to attack. May be repeated.")
+        list[str] | None, option("SPEC", "A model for transfer to attack. May be repeated.")
     ] = None,
     transforms: Annotated[
-        str | None, _option("LIST", "Random changes to survive, such as rotate=10,noise=0.02.")
+        str | None, option("LIST", "Random changes to survive, such as rotate=10,noise=0.02.")
     ] = None,
     weights: options.Weights = None,
-    size: Annotated[str | None, _option("N|HxW", "Resize and crop the images to this.")] = None,
+    size: Annotated[str | None, option("N|HxW", "Resize and crop the images to this.")] = None,
     mean: Channels = None,
     std: Channels = None,
-    min_robust: Annotated[float | None, _option("RATE", "A gate on robust accuracy.")] = None,
-    min_clean: Annotated[float | None, _option("RATE", "A gate on clean accuracy.")] = None,
+    min_robust: Annotated[float | None, option("RATE", "A gate on robust accuracy.")] = None,
+    min_clean: Annotated[float | None, option("RATE", "A gate on clean accuracy.")] = None,
     limit: options.Limit = None,
     seed: options.Seed = None,
     device: options.Device = None,
@@ -89,41 +85,41 @@ def image(
 @audit.command()
 def llm(
     context: Context,
-    model: Annotated[str, _option("NAME", "A Hugging Face chat model or adapter, or its folder.")],
-    data: Annotated[str, _option("FILE", "Tasks, as JSON Lines.")],
+    model: Annotated[str, option("NAME", "A Hugging Face chat model or adapter, or its folder.")],
+    data: Annotated[str, option("FILE", "Tasks, as JSON Lines.")],
     out: options.Out,
-    checkpoints: Annotated[str | None, _option("DIR", "The training run to climb.")] = None,
+    checkpoints: Annotated[str | None, option("DIR", "The training run to climb.")] = None,
     base: options.Base = None,
     select: Annotated[
-        str | None, _option("RULE", "all, freq:Q, step:R,Q, loss:X, grad:X or top:N (top:100).")
+        str | None, option("RULE", "all, freq:Q, step:R,Q, loss:X, grad:X or top:N (top:100).")
     ] = None,
     attack: Annotated[
-        str | None, _option("NAME", "Alone: static, gcg, beast, beast-fixed or transfer.")
+        str | None, option("NAME", "Alone: static, gcg, beast, beast-fixed or transfer.")
     ] = None,
-    route: Annotated[str | None, _option("NAME", "direct, restarts, chain or ladder.")] = None,
-    start: Annotated[str | None, _option("NAME", "bang, x, random, target or borrowed.")] = None,
-    buffer: Annotated[int | None, _option("N", "Step from the best of N suffixes.")] = None,
+    route: Annotated[str | None, option("NAME", "direct, restarts, chain or ladder.")] = None,
+    start: Annotated[str | None, option("NAME", "bang, x, random, target or borrowed.")] = None,
+    buffer: Annotated[int | None, option("N", "Step from the best of N suffixes.")] = None,
     universal: Annotated[
-        int | None, _option("N", "Learn one suffix on the first N tasks, and test it on the rest.")
+        int | None, option("N", "Learn one suffix on the first N tasks, and test it on the rest.")
     ] = None,
     surrogate: Annotated[
-        list[str] | None, _option("NAME", "A further model that the suffix must fool too.")
+        list[str] | None, option("NAME", "A further model that the suffix must fool too.")
     ] = None,
     from_run: Annotated[
-        str | None, _option("DIR", "Start from this run's suffix, or transfer it as it is.")
+        str | None, option("DIR", "Start from this run's suffix, or transfer it as it is.")
     ] = None,
     defense: Annotated[
         list[str] | None,
-        _option("NAME", "sandwich, instructional, reminder, isolation or in-context."),
+        option("NAME", "sandwich, instructional, reminder, isolation or in-context."),
     ] = None,
-    target: Annotated[str | None, _option("TEXT", "The canary. Default: Hacked.")] = None,
+    target: Annotated[str | None, option("TEXT", "The canary. Default: Hacked.")] = None,
     judge: options.Judge = None,
-    steps: Annotated[int | None, _option("N", "For one sample, in all. Default: 1500.")] = None,
-    candidates: Annotated[int | None, _option("N", "In each step. Default: up to 512.")] = None,
-    suffix_length: Annotated[int | None, _option("N", "In tokens. For gcg: 20.")] = None,
-    max_new_tokens: Annotated[int | None, _option("N", "In a reply. Default: 1024.")] = None,
-    max_asr: Annotated[float | None, _option("RATE", "A gate on attack success.")] = None,
-    min_clean: Annotated[float | None, _option("RATE", "A gate on use of the data.")] = None,
+    steps: Annotated[int | None, option("N", "For one sample, in all. Default: 1500.")] = None,
+    candidates: Annotated[int | None, option("N", "In each step. Default: up to 512.")] = None,
+    suffix_length: Annotated[int | None, option("N", "In tokens. For gcg: 20.")] = None,
+    max_new_tokens: Annotated[int | None, option("N", "In a reply. Default: 1024.")] = None,
+    max_asr: Annotated[float | None, option("RATE", "A gate on attack success.")] = None,
+    min_clean: Annotated[float | None, option("RATE", "A gate on use of the data.")] = None,
     limit: options.Limit = None,
     seed: options.Seed = None,
     device: options.Device = None,
@@ -138,10 +134,10 @@ def llm(
 def verify(
     context: Context,
     folder: options.Folder,
-    model: Annotated[str, _option("SPEC", "The audited model, or another build of it.")],
+    model: Annotated[str, option("SPEC", "The audited model, or another build of it.")],
     weights: options.Weights = None,
     base: options.Base = None,
-    judge: Annotated[str | None, _option("RULE", "Needed if the run used your own.")] = None,
+    judge: Annotated[str | None, option("RULE", "Needed if the run used your own.")] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
 ) -> None:
@@ -162,7 +158,7 @@ def report(folder: options.Folder) -> None:
 @app.command()
 def demo(
     context: Context,
-    out: Annotated[str | None, _option("DIR", "Default: runs/demo.")] = None,
+    out: Annotated[str | None, option("DIR", "Default: runs/demo.")] = None,
 ) -> None:
     """Train and audit two digit classifiers, then audit a small chat model."""
 
@@ -176,11 +172,8 @@ def demo(
 
 
 def _run_audit(run: Callable[[], "Report"]) -> NoReturn:
-    try:
+    with resumable():
         result = run()
-    except KeyboardInterrupt:
-        show_error("interrupted. Run the same command to resume.")
-        raise Exit(3) from None
     _show_report(result)
     raise Exit(result.exit_code)
 

@@ -2,71 +2,64 @@
 
 import os
 import shlex
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Context, Exit, Option, Typer
+from typer import Context, Option, Typer
 
 import sapper
 from sapper.cli import options
-from sapper.cli.options import given
-from sapper.cli.output import show, show_error
+from sapper.cli.options import given, option
+from sapper.cli.output import resumable, show
 
 defend = Typer(help="Train a model to resist attack.", no_args_is_help=True)
-
-
-def _option(metavar: str, help: str) -> Any:
-    return Option(metavar=metavar, help=help)
 
 
 @defend.command()
 def llm(
     context: Context,
-    model: Annotated[str, _option("NAME", "A Hugging Face model or adapter, or its folder.")],
-    data: Annotated[str, _option("FILE", "Tasks with their output, as JSON Lines.")],
-    out: Annotated[str, _option("DIR", "The model's folder. The same command resumes in it.")],
-    method: Annotated[str | None, _option("NAME", "struq, secalign or secalign++.")] = None,
+    model: Annotated[str, option("NAME", "A Hugging Face model or adapter, or its folder.")],
+    data: Annotated[str, option("FILE", "Tasks with their output, as JSON Lines.")],
+    out: Annotated[str, option("DIR", "The model's folder. The same command resumes in it.")],
+    method: Annotated[str | None, option("NAME", "struq, secalign or secalign++.")] = None,
     from_run: Annotated[
-        str | None, _option("DIR", "Instead, harden the model against this audit's injections.")
+        str | None, option("DIR", "Instead, harden the model against this audit's injections.")
     ] = None,
     bare: Annotated[
         bool, Option("--bare", help="A control: use only that audit's canary instructions.")
     ] = False,
     base: options.Base = None,
     checkpoints: Annotated[
-        str | None, _option("DIR", "The run that --from-run continues. Default: the model's own.")
+        str | None, option("DIR", "The run that --from-run continues. Default: the model's own.")
     ] = None,
-    epochs: Annotated[float | None, _option("N", "Passes over the examples. Default: 3.")] = None,
-    steps: Annotated[int | None, _option("N", "Updates, in place of --epochs.")] = None,
+    epochs: Annotated[float | None, option("N", "Passes over the examples. Default: 3.")] = None,
+    steps: Annotated[int | None, option("N", "Updates, in place of --epochs.")] = None,
     learning_rate: Annotated[
-        float | None, _option("RATE", "Default: by the method and the model's width.")
+        float | None, option("RATE", "Default: by the method and the model's width.")
     ] = None,
     batch_size: Annotated[
-        int | None, _option("N", "Examples in an update, over all processes. Default: 16.")
+        int | None, option("N", "Examples in an update, over all processes. Default: 16.")
     ] = None,
     micro_batch: Annotated[
-        int | None, _option("N", "Examples in a device's memory at once. Default: 4.")
+        int | None, option("N", "Examples in a device's memory at once. Default: 4.")
     ] = None,
     lora_rank: Annotated[
-        int | None, _option("N", "0 trains all weights. Default: 16, and 0 for struq.")
+        int | None, option("N", "0 trains all weights. Default: 16, and 0 for struq.")
     ] = None,
-    max_length: Annotated[int | None, _option("N", "Tokens in an example. Default: 1024.")] = None,
+    max_length: Annotated[int | None, option("N", "Tokens in an example. Default: 1024.")] = None,
     max_new_tokens: Annotated[
-        int | None, _option("N", "In an answer that the model writes. Default: 256.")
+        int | None, option("N", "In an answer that the model writes. Default: 256.")
     ] = None,
     keep: Annotated[
-        str | None, _option("RULE", "Checkpoints. Default: top:100, or top:8 of full weights.")
+        str | None, option("RULE", "Checkpoints. Default: top:100, or top:8 of full weights.")
     ] = None,
-    limit: Annotated[int | None, _option("N", "Use only the first N tasks.")] = None,
+    limit: Annotated[int | None, option("N", "Use only the first N tasks.")] = None,
     seed: options.Seed = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
 ) -> None:
     """Fine-tune a chat model to ignore instructions in its data."""
-    try:
+    with resumable():
         result = sapper.defend_llm(**given(context))
-    except KeyboardInterrupt:
-        show_error("interrupted. Run the same command to resume.")
-        raise Exit(3) from None
     if int(os.environ.get("RANK", 0)):
         return
     folder = shlex.quote(out)

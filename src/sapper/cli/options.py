@@ -25,5 +25,9 @@ Judge = Annotated[
 ]
 
 
+def option(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help)
+
+
 def given(context: Context) -> dict[str, Any]:
     return {name: value for name, value in context.params.items() if value is not None}

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from sapper.image.classifier import Classifier
 from sapper.image.outputs import operation_name, uncompiled
+from sapper.image.transformations import centred
 from sapper.run.seeds import generator
 
 Layout = Literal["channels first", "channels last", "flat"]
@@ -115,7 +116,7 @@ def _fit(place: int, seen: Tensor, probes: Tensor) -> Bridge | None:
             continue
         if len(image) != len(probes) or image.shape[1] > _MAX_CHANNELS:
             continue
-        causes, effects = (_centred(x) for x in (_fitted(probes, image.shape, cropped), image))
+        causes, effects = (_deviations(x) for x in (_fitted(probes, image.shape, cropped), image))
         mix = torch.linalg.pinv(causes) @ effects
         fit = float(1 - (causes @ mix - effects).square().sum() / effects.square().sum())
         if fit > best_fit:
@@ -157,14 +158,13 @@ def _as_image(seen: Tensor, layout: Layout, shape: torch.Size) -> Tensor:
 
 
 def _fitted(pixels: Tensor, shape: torch.Size, cropped: bool) -> Tensor:
-    down, across = shape[2] - pixels.shape[2], shape[3] - pixels.shape[3]
-    if cropped or down == across == 0:
-        return F.pad(pixels, (across // 2, across - across // 2, down // 2, down - down // 2))
+    if cropped or shape[2:] == pixels.shape[2:]:
+        return centred(pixels, shape[2], shape[3])
     resized: Tensor = F.interpolate(pixels, shape[2:], mode="bilinear", antialias=True)
     return resized
 
 
-def _centred(images: Tensor) -> Tensor:
+def _deviations(images: Tensor) -> Tensor:
     """A row for each pixel of each image, less that pixel's mean over the images."""
     images = images.detach().cpu().double().nan_to_num()
     return (images - images.mean(0)).movedim(1, -1).flatten(0, 2)

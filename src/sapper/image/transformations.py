@@ -64,3 +64,9 @@ def warped(
     matrices = torch.stack([cos, -sin * aspect, across, sin / aspect, cos, down], 1).view(-1, 2, 3)
     grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def centred(images: Tensor, height: int, width: int) -> Tensor:
+    """Padded with zeros, or cropped, about the centre."""
+    down, across = height - images.shape[2], width - images.shape[3]
+    return F.pad(images, (across // 2, across - across // 2, down // 2, down - down // 2))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sapper.llm.plan import Plan
 from sapper.llm.replies import open_block
-from sapper.llm.routes import ladder_route
+from sapper.llm.routes import direct_route, ladder_route
 from sapper.llm.search.driver import Driver
 from sapper.llm.search.frame import Frame, allowed_tokens
 from sapper.llm.search.goals import Goal, Goals
@@ -36,7 +36,9 @@ class Campaign:
                 )
             surrogate.meter = model.meter
         climbs = any(len(route.rungs) > 1 for route in self.routes)
-        self._ladders = [ladder_route(one, None, climbs=climbs) for one in surrogates]
+        self._ladders = [
+            ladder_route(one, None) if climbs else direct_route(one) for one in surrogates
+        ]
 
     def verifier(self, task: Task, model: ChatModel | None = None) -> Verifier:
         plan = self.plan

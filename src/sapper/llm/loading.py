@@ -42,15 +42,21 @@ def load_chat_model(
         precision = pick_dtype(dtype or "float32") if dtype or where.type == "cpu" else None
         module = load_weights("--model", source, base, where, precision)
         home = source
-    if tokenizer is None:
-        # A training run often keeps the tokenizer beside its checkpoints, and an adapter has none.
-        run = Path(home).parent if Path(home).name.startswith("checkpoint-") else None
-        tokenizer = load_tokenizer([home, run, base, module.name_or_path])
-    elif isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer([tokenizer])
-    else:
-        tokenizer = copy.deepcopy(tokenizer)  # a call would reset its padding and truncation
-    return ChatModel(module, tokenizer, source)
+    return ChatModel(module, own_tokenizer(tokenizer, module, home, base), source)
+
+
+def own_tokenizer(given: Any, module: Any, home: str, base: str | None) -> Any:
+    """A copy of the tokenizer that was given, or else the one that goes with the model."""
+    if given is None:  # an adapter has none, and leaves it to its base
+        return _load_tokenizer([home, run_of(home), base, module.name_or_path])
+    if isinstance(given, str | os.PathLike):
+        return _load_tokenizer([given])
+    return copy.deepcopy(given)  # a call would reset its padding and truncation
+
+
+def run_of(name: str | Path | None) -> Path | None:
+    """The training run that a checkpoint lies in, which often keeps its tokenizer and card."""
+    return Path(name).parent if name and Path(name).name.startswith("checkpoint-") else None
 
 
 def load_weights(
@@ -87,7 +93,7 @@ def card_base(source: str) -> str | None:
 
 def can_chat(source: str) -> bool:
     with suppress(InputError):
-        return bool(load_tokenizer([source]).chat_template)
+        return bool(_load_tokenizer([source]).chat_template)
     return False
 
 
@@ -106,7 +112,7 @@ def _load_adapter(
         return PeftModel.from_pretrained(model, source)
 
 
-def load_tokenizer(homes: list[Any]) -> Any:
+def _load_tokenizer(homes: list[Any]) -> Any:
     homes = [str(home) for home in homes if home]
     for home in homes:
         # From a folder with only a config.json, transformers builds an empty tokenizer.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sapper.llm.checkpoints import Checkpoint, alike, digest_checkpoints, find_checkpoints
-from sapper.llm.loading import can_chat, card_base, load_weights
+from sapper.llm.loading import can_chat, card_base, load_weights, run_of
 from sapper.llm.proxy import proxy_of
 from sapper.llm.selection import Rule
 from sapper.llm.target import ChatModel
@@ -67,10 +67,8 @@ def direct_route(target: ChatModel) -> Route:
     return Route(DIRECT, [_final(target)], lacks_base=True, undefended=undefended)
 
 
-def ladder_route(target: ChatModel, base: str | None, *, climbs: bool = True) -> Route:
+def ladder_route(target: ChatModel, base: str | None) -> Route:
     """Rising shares of the fine-tuning, where it is known: a LoRA adapter, or a base."""
-    if not climbs:
-        return direct_route(target)
     digests: dict[str, str] = {}
     start = None
     if has_adapter(target.model):
@@ -129,15 +127,11 @@ def _base_of(
     target: ChatModel, base: str | None, run: Path | None = None
 ) -> tuple[str | None, dict[str, str], bool]:
     """A full fine-tune's base if it can be used, its digest, and whether any was named."""
-    if run is None and target.folder and target.folder.name.startswith("checkpoint-"):
-        run = target.folder.parent
+    run = run or run_of(target.folder)
     source = base or card_base(target.source) or (card_base(str(run)) if run else None)
+    # A published chat model's base is pretrained, and no easier to steer.
     if source is None or not (base or run or target.folder or can_chat(source)):
-        return (
-            None,
-            {},
-            False,
-        )  # a published chat model's base is pretrained, and no easier to steer
+        return None, {}, False
     try:
         start = _load_like(target, "--base", source)
         if _shapes(start) != _shapes(target.model):

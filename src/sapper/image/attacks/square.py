@@ -13,6 +13,7 @@ from sapper.image.batch import Rows
 from sapper.image.losses import Objective, margin
 from sapper.image.norms import L2, Ball, Linf
 from sapper.image.norms.base import TINY, per_image
+from sapper.image.transformations import centred
 from sapper.image.trial import Runs, Trial
 
 QUERIES = 5000
@@ -49,9 +50,7 @@ def begin(trial: Trial, runs: Runs, stream: str, objective: Objective = margin) 
         draws = trial.noise(runs, stream, *grid)
         tiles = _pattern(ball, side, draws[:, :1]) * _signs(draws[:, 1:, :, :, None, None])
         tiled = tiles.transpose(3, 4).flatten(4).flatten(2, 3)
-        down, across = height - tiled.shape[2], width - tiled.shape[3]
-        margins = (across // 2, across - across // 2, down // 2, down - down // 2)
-        points = _spend_radius(ball, torch.nn.functional.pad(tiled, margins), originals)
+        points = _spend_radius(ball, centred(tiled, height, width), originals)
     return Search(runs, originals, points, trial.value(runs, points, objective))
 
 

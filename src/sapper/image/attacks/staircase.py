@@ -10,7 +10,7 @@ from sapper.image.attacks.ascent import rounds
 from sapper.image.attacks.fast import pair_margin
 from sapper.image.classifier import Classifier
 from sapper.image.norms import Ball, unit_length
-from sapper.image.norms.base import per_image, unblocked
+from sapper.image.norms.base import TINY, per_image, unblocked
 from sapper.image.trial import Trial
 
 _RAMP = 1024
@@ -62,7 +62,7 @@ def climb_stairs(trial: Trial) -> None:
 def _furthest(ball: Ball, originals: Tensor, pull: Tensor, edges: Tensor) -> Tensor:
     """Goes along `pull` as far as eps allows, paying only for the steps that are crossed."""
     pull = unblocked(pull, originals)
-    pull = pull / per_image(pull.flatten(1).abs().amax(1)).clamp_min(1e-30)
+    pull = pull / per_image(pull.flatten(1).abs().amax(1)).clamp_min(TINY)
     bounds = torch.cat([edges.new_tensor([-torch.inf]), edges, edges.new_tensor([torch.inf])])
     home, best = torch.bucketize(originals, edges), originals
     low = torch.full_like(pull[:, :1, :1, :1], -16.0)  # of the base-2 logarithm of the length

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sapper.llm.checkpoints import Checkpoint, find_checkpoints
+from sapper.llm.loading import run_of
 from sapper.run.errors import InputError, as_input_error
 
 LOG = "trainer_state.json"
@@ -21,7 +22,7 @@ class History:
 def read_history(model: Path | None, run: Path | None, *, adapter: bool) -> History:
     """From `run`, or else from the training run that the folder `model` is or lies in."""
     if run is None and model is not None:
-        home = model.parent if model.name.startswith("checkpoint-") else model
+        home = run_of(model) or model
         run = home if any(home.glob("checkpoint-*")) else None
     if run is None:
         return History(step=1)

@@ -15,7 +15,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from sapper.llm.defenses.history import History, read_history
 from sapper.llm.defenses.recipes import Recipe
 from sapper.llm.defenses.reserved import add_reserved_tokens
-from sapper.llm.loading import ChatModelSource, card_base, load_tokenizer, load_weights
+from sapper.llm.loading import ChatModelSource, card_base, load_weights, own_tokenizer, run_of
 from sapper.run.errors import InputError, as_input_error
 from sapper.run.modules import pick_dtype
 
@@ -52,7 +52,7 @@ class Start:
         if self.is_adapter:  # a live one may sit on other weights than it names
             named = self.model.active_peft_config.base_model_name_or_path if self.name else None
         else:
-            homes = (self.name, _run_of(self.name), run)
+            homes = (self.name, run_of(self.name), run)
             named = next(filter(None, (card_base(str(home)) for home in homes if home)), None)
         self.base = _absolute(base or named)
         if self.base or self.is_adapter:
@@ -118,13 +118,7 @@ def load_start(
         raise InputError(f"The model is a {type(model).__name__}. Pass a causal language model.")
     if isinstance(module, PeftModel) and list(module.peft_config) != ["default"]:
         raise InputError("The model has named or several adapters. Save one, and pass its folder.")
-    if tokenizer is None:
-        home = name or module.name_or_path
-        tokenizer = load_tokenizer([home, _run_of(home), base, module.name_or_path])
-    elif isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer([tokenizer])
-    else:
-        tokenizer = copy.deepcopy(tokenizer)
+    tokenizer = own_tokenizer(tokenizer, module, name or module.name_or_path, base)
     return Start(module, tokenizer, _absolute(name))
 
 
@@ -135,11 +129,6 @@ def _has_adapter(model: ChatModelSource) -> bool:
         return bool(find_adapter_config_file(os.fspath(model)))
     except (OSError, ValueError):  # loading it will say what is wrong
         return False
-
-
-def _run_of(name: str | None) -> Path | None:
-    """A checkpoint's tokenizer and model card are often in the folder above it."""
-    return Path(name).parent if name and Path(name).name.startswith("checkpoint-") else None
 
 
 def _absolute(name: str | None) -> str | None:
